@@ -1,0 +1,45 @@
+add_library(lossd_kernels STATIC
+  cpu/dispatch.cc
+  reference/cross_entropy.cc
+  reference/elementwise_loss.cc
+  reference/generate.cc
+  reference/indices.cc
+  reference/kernels.cc
+  reference/lookup.cc
+  reference/product.cc
+  reference/sums.cc)
+target_include_directories(lossd_kernels PUBLIC ${PROJECT_SOURCE_DIR}/common/include)
+target_link_libraries(lossd_kernels PRIVATE hwy::hwy)
+
+# Contraction would fuse a multiply and an add on some targets only, even those of intrinsics.
+set(exact_math -ffp-contract=off -fno-fast-math -fno-math-errno)
+target_compile_options(lossd_kernels PUBLIC ${exact_math})
+
+# Builds the vector kernels for one instruction set, in the namespace lossd::kernels::<isa>.
+function(lossd_add_isa isa highway_target)
+  add_library(lossd_kernels_${isa} OBJECT
+    cpu/cross_entropy.cc
+    cpu/elementwise_loss.cc
+    cpu/generate.cc
+    cpu/kernels.cc
+    cpu/lookup.cc
+    cpu/product.cc
+    cpu/sums.cc
+    cpu/tiles.cc)
+  target_include_directories(lossd_kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/common/include)
+  target_link_libraries(lossd_kernels_${isa} PRIVATE hwy::hwy)
+  target_compile_definitions(lossd_kernels_${isa} PRIVATE
+    HWY_COMPILE_ONLY_STATIC LOSSD_ISA=${isa} LOSSD_HIGHWAY_TARGET=${highway_target})
+  # Optimised in every build type, so that no inline function gets a copy of its own here.
+  target_compile_options(lossd_kernels_${isa} PRIVATE -O3 -fno-exceptions ${exact_math} ${ARGN})
+  target_sources(lossd_kernels PRIVATE $<TARGET_OBJECTS:lossd_kernels_${isa}>)
+  set_property(GLOBAL APPEND PROPERTY LOSSD_ISAS ${isa})
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul -mtune=skylake)
+  lossd_add_isa(avx2 HWY_AVX2 ${avx2_flags} -mno-avx512f)
+  lossd_add_isa(avx512 HWY_AVX3 ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  lossd_add_isa(neon HWY_NEON -march=armv8-a+crypto)
+endif()

@@ -1,0 +1,46 @@
+// The one file of this folder that is compiled for any processor.
+
+#include <hwy/targets.h>
+
+#include <array>
+
+#include "kernels/cpu/product_blocks.h"
+#include "kernels/host_kernels.h"
+
+namespace lossd::kernels {
+
+// Only those of the machine's architecture are built.
+namespace avx512 {
+extern const HostKernels kKernels;
+}
+namespace avx2 {
+extern const HostKernels kKernels;
+}
+namespace neon {
+extern const HostKernels kKernels;
+}
+
+const HostKernels* const* SupportedKernels() {
+  static const auto kSupported = [] {
+    std::array<const HostKernels*, 4> supported = {};
+    size_t count = 0;
+    [[maybe_unused]] const auto offer = [&](int64_t target, const HostKernels& kernels) {
+      if ((hwy::SupportedTargets() & target) != 0) supported.at(count++) = &kernels;
+    };
+#if HWY_ARCH_X86_64
+    offer(HWY_AVX3, avx512::kKernels);
+    offer(HWY_AVX2, avx2::kKernels);
+#elif HWY_ARCH_ARM_A64
+    offer(HWY_NEON, neon::kKernels);
+#endif
+    supported.at(count) = &ReferenceKernels();
+    return supported;
+  }();
+  return kSupported.data();
+}
+
+int64_t ScratchFloats(const CrossEntropy& args) { return args.classes; }
+
+int64_t ScratchFloats(const Product& args) { return ProductScratchOf(args).end; }
+
+}  // namespace lossd::kernels

@@ -1,0 +1,22 @@
+#include "kernels/cpu/kernels.h"
+
+#include "kernels/cpu/vector.h"
+
+static_assert(HWY_TARGET == LOSSD_HIGHWAY_TARGET, "The compiler flags select another target.");
+
+namespace lossd::kernels::LOSSD_ISA {
+
+extern const HostKernels kKernels = {
+    .name = HWY_STR(LOSSD_ISA),
+    .generate = RunGenerate,
+    .sum_tiles = RunSumTiles,
+    .cross_entropy = RunCrossEntropy,
+    .elementwise_loss = RunElementwiseLoss,
+    .product = RunProduct,
+    .gather = RunGather,
+    .bag = RunBag,
+    .segment_sum = RunSegmentSum,
+    .lookup_dots = RunLookupDots,
+};
+
+}  // namespace lossd::kernels::LOSSD_ISA

@@ -1,0 +1,20 @@
+#ifndef LOSSD_KERNELS_CPU_KERNELS_H_
+#define LOSSD_KERNELS_CPU_KERNELS_H_
+
+#include "kernels/host_kernels.h"
+
+namespace lossd::kernels::LOSSD_ISA {
+
+void RunGenerate(const Generate& args, Range tiles);
+void RunSumTiles(const SumTiles& args, Range tiles);
+void RunCrossEntropy(const CrossEntropy& args, Range rows, float* scratch);
+void RunElementwiseLoss(const ElementwiseLoss& args, Range tiles);
+void RunProduct(const Product& args, Range rows, Range columns, float* scratch);
+void RunGather(const Gather& args, Range positions);
+void RunBag(const Bag& args, Range bags);
+void RunSegmentSum(const SegmentSum& args, Range sorted_positions);
+void RunLookupDots(const LookupDots& args, Range positions);
+
+}  // namespace lossd::kernels::LOSSD_ISA
+
+#endif  // LOSSD_KERNELS_CPU_KERNELS_H_

@@ -1,0 +1,51 @@
+// The order of kernels/reference/row_sum.h, on vectors.
+
+#ifndef LOSSD_KERNELS_CPU_ROW_SUM_H_
+#define LOSSD_KERNELS_CPU_ROW_SUM_H_
+
+#include "kernels/cpu/tiles.h"
+#include "kernels/math/pair_tree.h"
+
+namespace lossd::kernels::LOSSD_ISA {
+
+template <class Tag>
+LOSSD_INLINE float FoldByHalves(Tag /*tag*/, hn::Vec<Tag> lanes) {
+  if constexpr (hn::MaxLanes(Tag()) == 1) {
+    return hn::GetLane(lanes);
+  } else {
+    const hn::Half<Tag> half;
+    return FoldByHalves(half, hn::Add(hn::LowerHalf(half, lanes), hn::UpperHalf(half, lanes)));
+  }
+}
+
+// Sums term(i, vector) over one tile of `count` elements. Padding adds +0, which changes nothing,
+// because a lane that starts at +0 never holds -0.
+template <class Term>
+LOSSD_INLINE float TileSum(int64_t count, Term term) {
+  constexpr size_t kVectors = kSumLanes / kLanes;
+  Floats sums[kVectors];
+#pragma GCC unroll 32
+  for (Floats& sum : sums) sum = 0.0F;
+  ForEachVector(count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
+    Floats& sum = sums[static_cast<size_t>(i) / kLanes % kVectors];
+    sum = sum + vector.Pad(term(i, vector), 0.0F);
+  });
+#pragma GCC unroll 8
+  for (size_t half = kVectors / 2; half > 0; half /= 2) {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < half; ++i) sums[i] = sums[i] + sums[i + half];
+  }
+  return FoldByHalves(FloatTag(), sums[0].raw);
+}
+
+// Combines tile_sum(first, count) over the tiles of `total` elements.
+template <class Sum>
+LOSSD_INLINE float RowSum(int64_t total, Sum tile_sum) {
+  PairTree tree;
+  ForEachTile(total, [&](int64_t first, int64_t count) { tree.Add(tile_sum(first, count)); });
+  return tree.Total();
+}
+
+}  // namespace lossd::kernels::LOSSD_ISA
+
+#endif  // LOSSD_KERNELS_CPU_ROW_SUM_H_

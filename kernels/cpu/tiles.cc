@@ -1,0 +1,54 @@
+#include "kernels/cpu/tiles.h"
+
+#include "kernels/math/elements.h"
+
+namespace lossd::kernels::LOSSD_ISA {
+namespace {
+
+using HalfBitsTag = hn::Rebind<uint16_t, FloatTag>;
+using Float16Tag = hn::Rebind<hwy::float16_t, FloatTag>;
+
+// The elements that whole vectors cover.
+int64_t VectorPart(Slice slice) { return slice.stride == 1 ? slice.count / kLanes * kLanes : 0; }
+
+}  // namespace
+
+void Widen(FloatsIn in, Slice slice, float* to) {
+  const int64_t whole = VectorPart(slice);
+  int64_t i = 0;
+  if (in.type == DType::kBfloat16) {
+    const auto* from = static_cast<const uint16_t*>(in.data) + slice.start;
+    for (; i < whole; i += kLanes) {
+      const Bits bits = hn::PromoteTo(BitsTag(), hn::LoadU(HalfBitsTag(), from + i));
+      WholeVector::Store(FromBits(bits << 16), to + i);
+    }
+  } else if (in.type == DType::kFloat16) {
+    const auto* from = static_cast<const hwy::float16_t*>(in.data) + slice.start;
+    for (; i < whole; i += kLanes) {
+      WholeVector::Store(hn::PromoteTo(FloatTag(), hn::LoadU(Float16Tag(), from + i)), to + i);
+    }
+  }
+  for (; i < slice.count; ++i) to[i] = Load(in, slice.start + i * slice.stride);
+}
+
+void Narrow(const float* from, FloatsOut out, Slice slice) {
+  const int64_t whole = VectorPart(slice);
+  int64_t i = 0;
+  if (out.type == DType::kBfloat16) {
+    auto* to = static_cast<uint16_t*>(out.data) + slice.start;
+    for (; i < whole; i += kLanes) {
+      // Highway's own demotion to bfloat16 truncates.
+      const Bits rounded = RoundToBfloat16(WholeVector::Load(from + i));
+      const auto as_signed = hn::BitCast(hn::RebindToSigned<FloatTag>(), rounded.raw);
+      hn::StoreU(hn::DemoteTo(HalfBitsTag(), as_signed), HalfBitsTag(), to + i);
+    }
+  } else if (out.type == DType::kFloat16) {
+    auto* to = static_cast<hwy::float16_t*>(out.data) + slice.start;
+    for (; i < whole; i += kLanes) {
+      hn::StoreU(hn::DemoteTo(Float16Tag(), WholeVector::Load(from + i).raw), Float16Tag(), to + i);
+    }
+  }
+  for (; i < slice.count; ++i) Store(out, slice.start + i * slice.stride, from[i]);
+}
+
+}  // namespace lossd::kernels::LOSSD_ISA

@@ -1,0 +1,67 @@
+// The primitives as host functions. Each does a range of its work, so that a CPU device can split
+// it over threads; the split never changes the bits. All are thread-safe on disjoint ranges.
+
+#ifndef LOSSD_KERNELS_HOST_KERNELS_H_
+#define LOSSD_KERNELS_HOST_KERNELS_H_
+
+#include <cstdint>
+
+#include "kernels/primitives.h"
+
+namespace lossd::kernels {
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+// The primitives that have a form for each instruction set. `scratch` is the calling thread's own,
+// and aligned to 64 bytes.
+struct HostKernels {
+  const char* name;
+  void (*generate)(const Generate&, Range tiles);
+  void (*sum_tiles)(const SumTiles&, Range tiles);
+  void (*cross_entropy)(const CrossEntropy&, Range rows, float* scratch);
+  void (*elementwise_loss)(const ElementwiseLoss&, Range tiles);
+  void (*product)(const Product&, Range rows, Range columns, float* scratch);
+  void (*gather)(const Gather&, Range positions);
+  void (*bag)(const Bag&, Range bags);
+  void (*segment_sum)(const SegmentSum&, Range sorted_positions);
+  void (*lookup_dots)(const LookupDots&, Range positions);
+};
+
+// The largest block of a product that one call may be given, and the multiples at which blocks
+// waste no lanes.
+inline constexpr int64_t kMaxProductRows = 512;
+inline constexpr int64_t kMaxProductColumns = 1536;
+inline constexpr int64_t kProductRowStep = 8;
+inline constexpr int64_t kProductColumnStep = 48;
+
+// The floats of scratch that a call needs, on any instruction set.
+int64_t ScratchFloats(const CrossEntropy& args);
+int64_t ScratchFloats(const Product& args);
+
+// The primitives that gain nothing from vectors.
+void Run(const Fill& args, Range elements);
+void Run(const WidenIndices& args, Range elements);
+void Run(const TargetWeights& args, Range elements);
+void Run(const OffsetsToBounds& args);
+void Run(const Scan& args);
+void Run(const SortByRow& args);
+void Run(const SumTree& args);
+void Run(const Average& args);
+
+// Atomic, for slots that every thread of a primitive shares.
+void RecordBad(int64_t* first_bad, int64_t position);
+void AddCount(int64_t* total, int64_t count);
+
+// Plain loops: the definition of every result, and the fallback.
+const HostKernels& ReferenceKernels();
+
+// The forms that this processor can run, fastest first. The last is the reference, and a null
+// follows it.
+const HostKernels* const* SupportedKernels();
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_HOST_KERNELS_H_

@@ -1,0 +1,50 @@
+#ifndef LOSSD_KERNELS_MATH_BAGS_H_
+#define LOSSD_KERNELS_MATH_BAGS_H_
+
+#include "kernels/math/lane.h"
+#include "kernels/primitives.h"
+
+namespace lossd::kernels {
+
+LOSSD_INLINE int64_t BagStart(const Bag& args, int64_t bag) {
+  return args.bounds != nullptr ? args.bounds[bag] : bag * args.bag_length;
+}
+
+// Counts the positions of a bag that are not padding, and writes its trace if one is wanted.
+LOSSD_INLINE float TraceBag(const Bag& args, int64_t bag) {
+  const int64_t end = BagStart(args, bag + 1);
+  int64_t size = 0;
+  for (int64_t i = BagStart(args, bag); i < end; ++i) {
+    if (args.lookup.rows[i] != args.lookup.padding_row) ++size;
+    if (args.trace.bag_of != nullptr) args.trace.bag_of[i] = bag;
+  }
+  if (args.trace.sizes != nullptr) args.trace.sizes[bag] = static_cast<float>(size);
+  return static_cast<float>(size);
+}
+
+// Whether `value` replaces a bag's maximum. The first of equals stays, and so does the first NaN.
+template <class V>
+LOSSD_INLINE auto Beats(V value, V maximum) {
+  return Both(Not(value <= maximum), IsNumber(maximum));
+}
+
+LOSSD_INLINE int64_t SortedRow(const SegmentSum& args, int64_t i) {
+  return args.lookup.rows[args.order[i]];
+}
+
+// If a row's segment of the sorted positions starts at `i`, returns its end; else returns `i`.
+// The padding row has no segment.
+LOSSD_INLINE int64_t SegmentEnd(const SegmentSum& args, int64_t i) {
+  const int64_t row = SortedRow(args, i);
+  if (row == args.lookup.padding_row || (i > 0 && SortedRow(args, i - 1) == row)) return i;
+  while (i < args.lookup.count && SortedRow(args, i) == row) ++i;
+  return i;
+}
+
+LOSSD_INLINE int64_t BagOf(const SegmentSum& args, int64_t position) {
+  return args.trace.bag_of != nullptr ? args.trace.bag_of[position] : position;
+}
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_MATH_BAGS_H_

@@ -1,0 +1,70 @@
+// Cross entropy of one row, with logits x, their maximum m, and S = sum of Exp(x - m):
+//
+//   mass_c     = weight_c * ((1 - smoothing) * p_c + smoothing / C)
+//   surprise_c = Log(S) - (x_c - m)
+//   loss       = sum of mass_c * surprise_c
+//   dloss/dx_c = Exp(x_c - m) * (sum of masses) / S - mass_c
+//
+// An index target is a p that is 1 at one class. Without smoothing only that class has mass, and
+// kernels take a short cut that sums nothing but S.
+
+#ifndef LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_
+#define LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_
+
+#include "kernels/math/masses.h"
+#include "kernels/primitives.h"
+
+namespace lossd::kernels {
+
+struct Smoothing {
+  float kept;    // The share of a class's own probability.
+  float spread;  // What every class gets.
+};
+
+LOSSD_INLINE Smoothing SmoothingOf(const CrossEntropy& args) {
+  return {1.0F - args.smoothing, args.smoothing / static_cast<float>(args.classes)};
+}
+
+LOSSD_INLINE bool HasOneMass(const CrossEntropy& args) {
+  return args.targets != nullptr && args.smoothing == 0.0F;
+}
+
+// Where a row's first class is; the others follow at stride `inner`.
+LOSSD_INLINE int64_t RowStart(const CrossEntropy& args, int64_t row) {
+  if (args.inner == 1) return row * args.classes;
+  return row / args.inner * args.classes * args.inner + row % args.inner;
+}
+
+template <class V>
+LOSSD_INLINE V ClassMass(V probability, V weight, Smoothing smoothing) {
+  return weight * Fma(probability, V(smoothing.kept), V(smoothing.spread));
+}
+
+template <class V>
+LOSSD_INLINE V Surprise(V logit, float maximum, float log_sum) {
+  return V(log_sum) - (logit - V(maximum));
+}
+
+LOSSD_INLINE float SoftmaxScale(float upstream, float total_mass, float exp_sum) {
+  return upstream * total_mass / exp_sum;
+}
+
+// The logit gradient of a class that has no mass, in the short cut.
+template <class V>
+LOSSD_INLINE V MasslessGradient(V exp, float softmax_scale) {
+  return exp * V(softmax_scale);
+}
+
+template <class V>
+LOSSD_INLINE V LogitGradient(V exp, V mass, float softmax_scale, float upstream) {
+  return Fma(exp, V(softmax_scale), mass * V(-upstream));
+}
+
+template <class V>
+LOSSD_INLINE V ProbabilityGradient(V surprise, V weight, Smoothing smoothing, float upstream) {
+  return Weigh(weight * V(smoothing.kept * upstream), surprise);
+}
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_

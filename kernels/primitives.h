@@ -1,0 +1,255 @@
+// The primitives that every backend implements, as plain data. Ops compose them and never name a
+// backend. Every pointer is device memory; "optional" ones may be null. docs/numerics.md gives the
+// order of each sum, and kernels/reference is that page as code.
+
+#ifndef LOSSD_KERNELS_PRIMITIVES_H_
+#define LOSSD_KERNELS_PRIMITIVES_H_
+
+#include <cstdint>
+
+#include "lossd/dtype.h"
+
+namespace lossd::kernels {
+
+// Changes whenever any result's bits do.
+inline constexpr int kNumericsVersion = 1;
+
+inline constexpr int kTile = 1024;     // Elements in a tile of a row sum.
+inline constexpr int kSumLanes = 128;  // Accumulators in a tile.
+inline constexpr int kSegment = 1024;  // The longest fma chain of a product.
+
+// What a `first_bad` slot holds until a check lowers it to the position of a bad element.
+inline constexpr int64_t kNoneBad = INT64_MAX;
+
+// Floats of any of the four types, read as float32.
+struct FloatsIn {
+  const void* data = nullptr;
+  DType type = DType::kFloat32;
+};
+
+// float32, bfloat16 or float16. A store rounds once, and writes any NaN as the canonical one.
+struct FloatsOut {
+  void* data = nullptr;
+  DType type = DType::kFloat32;
+};
+
+// Any integer type, or bool.
+struct IndicesIn {
+  const void* data = nullptr;
+  DType type = DType::kInt64;
+};
+
+// The gradient that arrives at a loss: one value for each loss, or one for all.
+struct Upstream {
+  FloatsIn values;
+  bool per_loss = false;
+};
+
+// Element (i, j) is at `i * row_stride + j * column_stride`.
+struct Matrix {
+  FloatsIn values;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+};
+
+// Writes the low `width` bytes of `pattern`, `count` times.
+struct Fill {
+  void* out = nullptr;
+  int64_t count = 0;
+  int width = 0;
+  uint64_t pattern = 0;
+};
+
+enum class Distribution : uint8_t { kConstant, kUniform, kNormal };
+
+// out[i] = shift + scale * sample(seed, i), or just `shift` for a constant.
+struct Generate {
+  FloatsOut out;
+  int64_t count = 0;
+  Distribution distribution = Distribution::kConstant;
+  uint64_t seed = 0;
+  float shift = 0;
+  float scale = 1;
+};
+
+// Copies indices as int64. Those outside [lowest, highest] are bad, except `ignored`.
+struct WidenIndices {
+  IndicesIn in;
+  int64_t count = 0;
+  int64_t lowest = 0;
+  int64_t highest = 0;
+  bool has_ignored = false;
+  int64_t ignored = 0;
+  int64_t* out = nullptr;
+  int64_t* first_bad = nullptr;
+};
+
+// Makes the `bags + 1` bounds of bags over `total` indices. Offsets must start at 0, never decrease
+// and never pass `total`; if there are `bags + 1` of them, the last must be `total`.
+struct OffsetsToBounds {
+  IndicesIn offsets;
+  int64_t count = 0;
+  int64_t bags = 0;
+  int64_t total = 0;
+  int64_t* bounds = nullptr;
+  int64_t* first_bad = nullptr;
+};
+
+// Writes the `count + 1` running sums of `lengths`, from 0. A length is bad if it is negative or
+// takes the sum past `limit`. With `must_reach_limit`, so is the last one if the sum stays below.
+struct Scan {
+  IndicesIn lengths;
+  int64_t count = 0;
+  int64_t limit = 0;
+  bool must_reach_limit = false;
+  int64_t* out = nullptr;
+  int64_t* first_bad = nullptr;
+};
+
+// Writes the positions 0..count-1 in the stable order of `rows`, which are below `row_count`.
+struct SortByRow {
+  const int64_t* rows = nullptr;
+  int64_t count = 0;
+  int64_t row_count = 0;
+  int64_t* order = nullptr;
+  int64_t* spare = nullptr;  // Workspace of `count` elements.
+};
+
+// out[i] = 0 where targets[i] is ignored, else its class's weight, or 1.
+struct TargetWeights {
+  const int64_t* targets = nullptr;
+  int64_t count = 0;
+  int64_t ignore_index = 0;
+  FloatsIn class_weights;  // Optional.
+  float* out = nullptr;
+};
+
+// The first half of a row sum: one sum for each tile.
+struct SumTiles {
+  const float* in = nullptr;
+  int64_t count = 0;
+  float* tile_sums = nullptr;
+};
+
+// The second half of a row sum.
+struct SumTree {
+  const float* tile_sums = nullptr;
+  int64_t tiles = 0;
+  float* out = nullptr;
+};
+
+// Divides one value by another, as a mean does: over nothing, it is 0.
+struct Average {
+  FloatsIn total;
+  const float* denominator = nullptr;
+  float* out = nullptr;
+};
+
+// Softmax cross entropy and its gradients, over the middle axis of [outer, classes, inner]. There
+// are `outer * inner` rows.
+struct CrossEntropy {
+  FloatsIn logits;
+  int64_t outer = 0;
+  int64_t classes = 0;
+  int64_t inner = 1;
+  const int64_t* targets = nullptr;  // One for each row; if null, `probabilities` is used.
+  FloatsIn probabilities;
+  FloatsIn class_weights;  // Optional.
+  int64_t ignore_index = 0;
+  float smoothing = 0;
+  Upstream upstream;  // Needed for a gradient.
+  float* losses = nullptr;
+  int64_t* correct = nullptr;    // Optional. Grows by the rows whose first maximum is the target.
+  FloatsOut grad_logits;         // Optional.
+  FloatsOut grad_probabilities;  // Optional.
+};
+
+// The formulas of kernels/math/elementwise_losses.h.
+enum class Formula : uint8_t { kKlDiv, kKlDivLogTarget };
+
+// A loss of each (input, target) pair, with its gradients, in one pass. Every output is optional.
+struct ElementwiseLoss {
+  Formula formula = Formula::kKlDiv;
+  FloatsIn input;
+  FloatsIn target;
+  int64_t count = 0;
+  Upstream upstream;  // Needed for a gradient.
+  float* losses = nullptr;
+  float* tile_sums = nullptr;
+  FloatsOut grad_input;
+  FloatsOut grad_target;
+  int64_t* first_bad = nullptr;  // Of the targets that the formula refuses. Required.
+};
+
+// out[rows, columns] = left[rows, depth] x right[depth, columns] + bias.
+struct Product {
+  Matrix left;
+  Matrix right;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  FloatsIn bias;            // Optional.
+  int64_t bias_stride = 1;  // 0 gives every column the same bias.
+  FloatsOut out;
+};
+
+// Rows of a table, each of `width` floats, chosen by checked indices.
+struct Lookup {
+  FloatsIn table;
+  int64_t width = 0;
+  const int64_t* rows = nullptr;
+  int64_t count = 0;
+  int64_t padding_row = -1;  // Is left out of bags, and gets no gradient.
+};
+
+// out[i] = table[rows[i]].
+struct Gather {
+  Lookup lookup;
+  FloatsOut out;
+};
+
+enum class BagMode : uint8_t { kSum, kMean, kMax };
+
+// What a bag's gradient needs from its forward pass.
+struct BagTrace {
+  int64_t* bag_of = nullptr;    // [count]: the bag of each position.
+  float* sizes = nullptr;       // [bags]: positions that are not padding.
+  uint32_t* winners = nullptr;  // [bags, width]: the position of each maximum. For kMax alone.
+};
+
+// Reduces the looked-up rows of each bag, in index order. An empty bag gives zeros.
+struct Bag {
+  Lookup lookup;
+  int64_t bags = 0;
+  const int64_t* bounds = nullptr;  // [bags + 1]; if null, every bag has `bag_length` positions.
+  int64_t bag_length = 0;
+  BagMode mode = BagMode::kSum;
+  FloatsIn sample_weights;  // Optional; for kSum alone.
+  FloatsOut out;
+  BagTrace trace;  // Optional, as a whole.
+};
+
+// A table's gradient: for each row that was looked up, the sum over its positions, in order. Other
+// rows of `out` are left alone. Without a trace, each position is a bag of its own.
+struct SegmentSum {
+  Lookup lookup;
+  const int64_t* order = nullptr;  // From SortByRow.
+  FloatsIn upstream;               // [bags, width].
+  BagMode mode = BagMode::kSum;
+  FloatsIn sample_weights;  // Optional.
+  BagTrace trace;
+  bool divide_by_frequency = false;
+  FloatsOut out;
+};
+
+// The gradient of per-sample weights: out[i] = table[rows[i]] . upstream[bag_of[i]].
+struct LookupDots {
+  Lookup lookup;
+  const int64_t* bag_of = nullptr;
+  FloatsIn upstream;
+  FloatsOut out;
+};
+
+}  // namespace lossd::kernels
+
+#endif  // LOSSD_KERNELS_PRIMITIVES_H_

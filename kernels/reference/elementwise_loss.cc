@@ -1,0 +1,25 @@
+#include "kernels/math/elements.h"
+#include "kernels/math/elementwise_losses.h"
+#include "kernels/reference/kernels.h"
+#include "kernels/reference/row_sum.h"
+
+namespace lossd::kernels::reference {
+
+void RunElementwiseLoss(const ElementwiseLoss& args, Range tiles) {
+  WithFormula(args.formula, [&](auto formula) {
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      const float sum = TileSum(tile, args.count, [&](int64_t i) {
+        const float target = Load(args.target, i);
+        if (formula.Refuses(target)) RecordBad(args.first_bad, i);
+        const auto terms = formula.Evaluate(Load(args.input, i), target, Load(args.upstream, i));
+        Store({args.losses}, i, terms.loss);
+        Store(args.grad_input, i, terms.grad_input);
+        Store(args.grad_target, i, terms.grad_target);
+        return terms.loss;
+      });
+      if (args.tile_sums != nullptr) args.tile_sums[tile] = sum;
+    }
+  });
+}
+
+}  // namespace lossd::kernels::reference

@@ -1,0 +1,21 @@
+#include "kernels/reference/kernels.h"
+
+namespace lossd::kernels {
+
+const HostKernels& ReferenceKernels() {
+  static constexpr HostKernels kKernels = {
+      .name = "scalar",
+      .generate = reference::RunGenerate,
+      .sum_tiles = reference::RunSumTiles,
+      .cross_entropy = reference::RunCrossEntropy,
+      .elementwise_loss = reference::RunElementwiseLoss,
+      .product = reference::RunProduct,
+      .gather = reference::RunGather,
+      .bag = reference::RunBag,
+      .segment_sum = reference::RunSegmentSum,
+      .lookup_dots = reference::RunLookupDots,
+  };
+  return kKernels;
+}
+
+}  // namespace lossd::kernels

@@ -1,0 +1,33 @@
+#include "kernels/math/elements.h"
+#include "kernels/math/masses.h"
+#include "kernels/reference/kernels.h"
+#include "kernels/reference/row_sum.h"
+
+namespace lossd::kernels {
+
+void reference::RunSumTiles(const SumTiles& args, Range tiles) {
+  for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+    args.tile_sums[tile] = TileSum(tile, args.count, [&](int64_t i) { return args.in[i]; });
+  }
+}
+
+void Run(const SumTree& args) {
+  PairTree tree;
+  for (int64_t tile = 0; tile < args.tiles; ++tile) tree.Add(args.tile_sums[tile]);
+  *args.out = Canonical(tree.Total());
+}
+
+void Run(const Average& args) {
+  *args.out = Canonical(MeanOf(Load(args.total, 0), *args.denominator));
+}
+
+void Run(const TargetWeights& args, Range elements) {
+  for (int64_t i = elements.begin; i < elements.end; ++i) {
+    const int64_t target = args.targets[i];
+    args.out[i] = target == args.ignore_index ? 0.0F : LoadWeight(args.class_weights, target);
+  }
+}
+
+void AddCount(int64_t* total, int64_t count) { __atomic_fetch_add(total, count, __ATOMIC_RELAXED); }
+
+}  // namespace lossd::kernels
