@@ -1,0 +1,132 @@
+#include "proto/convert.h"
+
+namespace lossd {
+
+DType FromProto(v1::DType dtype) {
+  return v1::DType_IsValid(dtype) ? static_cast<DType>(dtype) : DType{};
+}
+
+v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
+
+Value FromProto(const v1::Value& value) {
+  switch (value.kind_case()) {
+    case v1::Value::kBoolValue:
+      return value.bool_value();
+    case v1::Value::kIntValue:
+      return value.int_value();
+    case v1::Value::kFloatValue:
+      return value.float_value();
+    case v1::Value::kStringValue:
+      return value.string_value();
+    default:
+      return {};
+  }
+}
+
+v1::Value ToProto(const Value& value) {
+  v1::Value proto;
+  if (const auto* flag = std::get_if<bool>(&value)) proto.set_bool_value(*flag);
+  if (const auto* integer = std::get_if<int64_t>(&value)) proto.set_int_value(*integer);
+  if (const auto* number = std::get_if<double>(&value)) proto.set_float_value(*number);
+  if (const auto* text = std::get_if<std::string>(&value)) proto.set_string_value(*text);
+  return proto;
+}
+
+Options FromProto(const ProtoOptions& options) {
+  Options plain;
+  for (const auto& [name, value] : options) plain[name] = FromProto(value);
+  return plain;
+}
+
+ProtoOptions ToProto(const Options& options) {
+  ProtoOptions proto;
+  for (const auto& [name, value] : options) proto[name] = ToProto(value);
+  return proto;
+}
+
+ResidentRef FromProto(const v1::ResidentRef& ref) {
+  return {ref.name(), ref.incarnation(), ref.version()};
+}
+
+v1::ResidentRef ToProto(const ResidentRef& ref) {
+  v1::ResidentRef proto;
+  proto.set_name(ref.name);
+  proto.set_incarnation(ref.incarnation);
+  proto.set_version(ref.version);
+  return proto;
+}
+
+Resident FromProto(const v1::Resident& resident) {
+  return {.name = resident.name(),
+          .incarnation = resident.incarnation(),
+          .version = resident.version(),
+          .dtype = FromProto(resident.dtype()),
+          .shape = ToVector(resident.shape()),
+          .devices = ToVector(resident.devices()),
+          .origin = resident.origin(),
+          .leased = resident.leased()};
+}
+
+v1::Resident ToProto(const Resident& resident) {
+  v1::Resident proto;
+  proto.set_name(resident.name);
+  proto.set_incarnation(resident.incarnation);
+  proto.set_version(resident.version);
+  proto.set_dtype(ToProto(resident.dtype));
+  Assign(proto.mutable_shape(), resident.shape);
+  Assign(proto.mutable_devices(), resident.devices);
+  proto.set_origin(resident.origin);
+  proto.set_leased(resident.leased);
+  return proto;
+}
+
+Error FromProto(const v1::ErrorDetail& detail) {
+  Error error = {.dropped_violations = detail.dropped_violations(),
+                 .dropped_arguments = detail.dropped_arguments()};
+  for (const v1::Violation& proto : detail.violations()) {
+    Violation violation = {.reason = proto.reason(),
+                           .arguments = ToVector(proto.arguments()),
+                           .message = proto.message(),
+                           .expected = proto.expected(),
+                           .actual = proto.actual(),
+                           .fix = proto.fix()};
+    if (proto.has_position()) violation.position = ToVector(proto.position().indices());
+    if (proto.has_call_index()) violation.call_index = proto.call_index();
+    error.violations.push_back(std::move(violation));
+  }
+  for (const v1::ArgumentSummary& proto : detail.arguments()) {
+    error.arguments.push_back({proto.name(), FromProto(proto.dtype()), ToVector(proto.shape()),
+                               proto.device(), proto.origin(), proto.call_index()});
+  }
+  return error;
+}
+
+v1::ErrorDetail ToProto(const Error& error) {
+  v1::ErrorDetail detail;
+  detail.set_dropped_violations(error.dropped_violations);
+  detail.set_dropped_arguments(error.dropped_arguments);
+  for (const Violation& violation : error.violations) {
+    v1::Violation& proto = *detail.add_violations();
+    proto.set_reason(violation.reason);
+    Assign(proto.mutable_arguments(), violation.arguments);
+    proto.set_message(violation.message);
+    proto.set_expected(violation.expected);
+    proto.set_actual(violation.actual);
+    proto.set_fix(violation.fix);
+    if (violation.position)
+      Assign(proto.mutable_position()->mutable_indices(), *violation.position);
+    if (violation.call_index) proto.set_call_index(*violation.call_index);
+  }
+  for (const ArgumentSummary& argument : error.arguments) {
+    v1::ArgumentSummary& proto = *detail.add_arguments();
+    proto.set_name(argument.name);
+    proto.set_dtype(ToProto(argument.dtype));
+    Assign(proto.mutable_shape(), argument.shape);
+    proto.set_device(argument.device);
+    proto.set_origin(argument.origin);
+    proto.set_call_index(argument.call_index);
+  }
+  return detail;
+}
+
+}  // namespace lossd

@@ -1,0 +1,62 @@
+# Each folder links only to those above it here.
+
+add_library(lossd_devices STATIC
+  devices/cpu_device.cc
+  devices/cpu_stream.cc
+  devices/device.cc
+  devices/host_allocator.cc
+  devices/memory_budget.cc
+  devices/pools.cc
+  devices/self_test.cc
+  devices/thread_team.cc)
+target_link_libraries(lossd_devices PUBLIC
+  lossd_common lossd_kernels absl::any_invocable absl::function_ref Threads::Threads)
+
+add_library(lossd_ops STATIC
+  ops/binding.cc
+  ops/cross_entropy.cc
+  ops/embedding.cc
+  ops/embedding_bag.cc
+  ops/forms.cc
+  ops/initializers.cc
+  ops/kl_div.cc
+  ops/lengths_to_offsets.cc
+  ops/linear.cc
+  ops/lookup.cc
+  ops/loss.cc
+  ops/options.cc
+  ops/program.cc
+  ops/registry.cc)
+target_link_libraries(lossd_ops PUBLIC lossd_devices)
+
+add_library(lossd_store STATIC store/leases.cc store/store.cc)
+target_link_libraries(lossd_store PUBLIC lossd_devices)
+
+add_library(lossd_engine STATIC
+  engine/admission.cc
+  engine/checked_call.cc
+  engine/computation.cc
+  engine/execution.cc
+  engine/placement.cc
+  engine/residents.cc
+  engine/tensor_checks.cc)
+target_link_libraries(lossd_engine PUBLIC lossd_ops lossd_store)
+
+add_library(lossd_rpc STATIC
+  rpc/chunks.cc
+  rpc/decode.cc
+  rpc/encode.cc
+  rpc/lease_stream.cc
+  rpc/server.cc
+  rpc/service.cc
+  rpc/status.cc
+  rpc/tensor_streams.cc)
+target_compile_definitions(lossd_rpc PRIVATE LOSSD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lossd_rpc
+  PUBLIC lossd_engine
+  PRIVATE lossd_wire gRPC::grpc++_reflection)
+
+add_executable(lossd main.cc machine.cc)
+target_link_libraries(lossd PRIVATE lossd_flags lossd_rpc spdlog::spdlog)
+# Only reflection uses the service's descriptor, so the linker would drop it.
+set_property(TARGET lossd PROPERTY LINK_LIBRARY_OVERRIDE_lossd_proto WHOLE_ARCHIVE)

@@ -1,0 +1,169 @@
+#include "server/devices/cpu_stream.h"
+
+#include <algorithm>
+
+#include "kernels/math/lane.h"
+
+namespace lossd::server {
+namespace {
+
+using kernels::CeilDiv;
+using kernels::kTile;
+using kernels::Range;
+
+// The elements of work below which waking another thread costs more than it saves.
+constexpr int64_t kSmallestTask = 32 << 10;
+
+// More tasks than threads, so that one slow thread does not hold up the rest.
+constexpr int64_t kTasksPerThread = 16;
+
+// `count` units, cut into ranges of `step`.
+struct Split {
+  int64_t tasks() const { return CeilDiv(count, step); }
+  Range operator[](int64_t task) const { return {task * step, std::min(count, (task + 1) * step)}; }
+
+  int64_t count;
+  int64_t step;
+};
+
+Split SplitWork(int64_t count, int64_t elements_each, int threads) {
+  return {count, std::max(CeilDiv(kSmallestTask, std::max<int64_t>(elements_each, 1)),
+                          CeilDiv(count, threads * kTasksPerThread))};
+}
+
+Split SplitRows(const kernels::CrossEntropy& args, int threads) {
+  constexpr int64_t kRowOverhead = 64;
+  return SplitWork(args.outer * args.inner, args.classes + kRowOverhead, threads);
+}
+
+struct Grid {
+  int64_t tasks() const { return rows.tasks() * columns.tasks(); }
+
+  Split rows;
+  Split columns;
+};
+
+// Each block packs its own operands, so blocks are as large and as square as the threads allow.
+Grid SplitProduct(const kernels::Product& args, int threads) {
+  const auto cut = [](int64_t count, int64_t parts, int64_t multiple) {
+    return Split{count, std::max<int64_t>(1, CeilDiv(CeilDiv(count, parts), multiple)) * multiple};
+  };
+  if (args.rows == 0 || args.columns == 0) return {{0, 1}, {0, 1}};
+  const double fmas =
+      static_cast<double>(args.rows * args.columns) * static_cast<double>(args.depth);
+  const auto sharers =
+      static_cast<int64_t>(std::clamp(fmas / (64.0 * kSmallestTask), 1.0, 1.0 * threads));
+  int64_t down = CeilDiv(args.rows, kernels::kMaxProductRows);
+  int64_t across = CeilDiv(args.columns, kernels::kMaxProductColumns);
+  while (down * across % sharers != 0 && down * across < 4 * sharers) {
+    ++(args.rows / down > args.columns / across ? down : across);
+  }
+  return {cut(args.rows, down, kernels::kProductRowStep),
+          cut(args.columns, across, kernels::kProductColumnStep)};
+}
+
+template <class Args>
+int64_t ScratchBytesEach(const Args& args) {
+  const int64_t bytes = kernels::ScratchFloats(args) * int64_t{sizeof(float)};
+  return CeilDiv(bytes, kDeviceAlignment) * kDeviceAlignment;
+}
+
+class Launcher {
+ public:
+  Launcher(const kernels::HostKernels& kernels, ThreadTeam& team, std::byte* scratch)
+      : kernels_(kernels), team_(team), scratch_(scratch) {}
+
+  void operator()(const kernels::Fill& args) { Over(kernels::Run, args, args.count, 1); }
+  void operator()(const kernels::WidenIndices& args) {
+    // Cheap enough that only very many indices are worth a second thread.
+    Over(kernels::Run, args, {args.count, 8 * kSmallestTask});
+  }
+  void operator()(const kernels::TargetWeights& args) { Over(kernels::Run, args, args.count, 1); }
+  void operator()(const kernels::OffsetsToBounds& args) { kernels::Run(args); }
+  void operator()(const kernels::Scan& args) { kernels::Run(args); }
+  void operator()(const kernels::SortByRow& args) { kernels::Run(args); }
+  void operator()(const kernels::SumTree& args) { kernels::Run(args); }
+  void operator()(const kernels::Average& args) { kernels::Run(args); }
+  void operator()(const kernels::Generate& args) { OverTiles(kernels_.generate, args); }
+  void operator()(const kernels::SumTiles& args) { OverTiles(kernels_.sum_tiles, args); }
+  void operator()(const kernels::ElementwiseLoss& args) {
+    OverTiles(kernels_.elementwise_loss, args);
+  }
+  void operator()(const kernels::Gather& args) { OverPositions(kernels_.gather, args); }
+  void operator()(const kernels::SegmentSum& args) { OverPositions(kernels_.segment_sum, args); }
+  void operator()(const kernels::LookupDots& args) { OverPositions(kernels_.lookup_dots, args); }
+
+  void operator()(const kernels::Bag& args) {
+    const int64_t mean_length = args.lookup.count / std::max<int64_t>(args.bags, 1) + 1;
+    Over(kernels_.bag, args, args.bags, ElementCount({{mean_length, args.lookup.width}}));
+  }
+
+  void operator()(const kernels::CrossEntropy& args) {
+    const Split rows = SplitRows(args, team_.size());
+    team_.Run(rows.tasks(), [&](int64_t task, int thread) {
+      kernels_.cross_entropy(args, rows[task], Scratch(args, thread));
+    });
+  }
+
+  void operator()(const kernels::Product& args) {
+    const Grid grid = SplitProduct(args, team_.size());
+    team_.Run(grid.tasks(), [&](int64_t task, int thread) {
+      kernels_.product(args, grid.rows[task % grid.rows.tasks()],
+                       grid.columns[task / grid.rows.tasks()], Scratch(args, thread));
+    });
+  }
+
+ private:
+  template <class Args>
+  using RangeKernel = void (*)(const Args&, Range);
+
+  template <class Args>
+  void Over(RangeKernel<Args> kernel, const Args& args, Split split) {
+    team_.Run(split.tasks(), [&](int64_t task, int /*thread*/) { kernel(args, split[task]); });
+  }
+
+  template <class Args>
+  void Over(RangeKernel<Args> kernel, const Args& args, int64_t count, int64_t elements_each) {
+    Over(kernel, args, SplitWork(count, elements_each, team_.size()));
+  }
+
+  template <class Args>
+  void OverTiles(RangeKernel<Args> kernel, const Args& args) {
+    Over(kernel, args, CeilDiv(args.count, kTile), kTile);
+  }
+
+  template <class Args>
+  void OverPositions(RangeKernel<Args> kernel, const Args& args) {
+    Over(kernel, args, args.lookup.count, args.lookup.width);
+  }
+
+  template <class Args>
+  float* Scratch(const Args& args, int thread) const {
+    return reinterpret_cast<float*>(scratch_ + thread * ScratchBytesEach(args));
+  }
+
+  const kernels::HostKernels& kernels_;
+  ThreadTeam& team_;
+  std::byte* const scratch_;
+};
+
+}  // namespace
+
+void CpuStream::Launch(const Kernel& kernel, std::byte* scratch) {
+  std::visit(Launcher(kernels_, team_, scratch), kernel);
+}
+
+int64_t CpuStream::ScratchBytes(const Kernel& kernel) const {
+  const auto for_all_threads = [&](const auto& args, int64_t tasks) {
+    return ElementCount({{std::min<int64_t>(team_.size(), tasks), ScratchBytesEach(args)}});
+  };
+  if (const auto* args = std::get_if<kernels::CrossEntropy>(&kernel)) {
+    return for_all_threads(*args, SplitRows(*args, team_.size()).tasks());
+  }
+  if (const auto* args = std::get_if<kernels::Product>(&kernel)) {
+    return for_all_threads(*args, SplitProduct(*args, team_.size()).tasks());
+  }
+  return 0;
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,48 @@
+#include "server/devices/device.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "common/text.h"
+
+namespace lossd::server {
+
+Device::Device(std::string name, int64_t memory_limit)
+    : name_(std::move(name)),
+      memory_(std::make_shared<MemoryBudget>(name_, memory_limit)),
+      active_calls_(std::make_shared<std::atomic<int64_t>>(0)) {}
+
+std::shared_ptr<void> Device::CountCall() {
+  ++*active_calls_;
+  return {nullptr, [calls = active_calls_](void*) { --*calls; }};
+}
+
+Result<BufferPtr> Device::Allocate(Reservation reservation) {
+  std::shared_ptr<void> memory = AllocateBytes(reservation.bytes());
+  if (memory == nullptr) {
+    return Violation{
+        .reason = reason::kOutOfMemory,
+        .message =
+            absl::StrCat(name_, " could not allocate ", FormatBytes(reservation.bytes()), "."),
+        .fix = "send less at once, and set the server's --memory_limit to what the device has."};
+  }
+  return std::make_shared<Buffer>(Buffer{this, std::move(reservation), std::move(memory)});
+}
+
+Result<BufferPtr> Device::ReserveAndAllocate(int64_t bytes) {
+  LOSSD_ASSIGN_OR_RETURN(Reservation reservation, memory_->Reserve(bytes));
+  return Allocate(std::move(reservation));
+}
+
+Status Device::Copy(const BufferPtr& from, const Buffer& to) {
+  constexpr int64_t kPiece = 4 << 20;
+  for (int64_t offset = 0; offset < from->size(); offset += kPiece) {
+    const int64_t size = std::min(kPiece, from->size() - offset);
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes piece, from->device->Download(from, offset, size));
+    LOSSD_RETURN_IF_ERROR(Upload(piece.bytes, to, offset));
+  }
+  return Ok{};
+}
+
+}  // namespace lossd::server

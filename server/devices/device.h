@@ -1,0 +1,107 @@
+// The seam between the server and hardware. Nothing above it may assume that the host can touch a
+// device's memory, or that a kernel has run when its launch returns.
+
+#ifndef LOSSD_SERVER_DEVICES_DEVICE_H_
+#define LOSSD_SERVER_DEVICES_DEVICE_H_
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "absl/functional/any_invocable.h"
+#include "common/files.h"
+#include "kernels/primitives.h"
+#include "lossd/error.h"
+#include "server/devices/memory_budget.h"
+
+namespace lossd::server {
+
+using Kernel =
+    std::variant<kernels::Fill, kernels::Generate, kernels::WidenIndices, kernels::OffsetsToBounds,
+                 kernels::Scan, kernels::SortByRow, kernels::TargetWeights, kernels::SumTiles,
+                 kernels::SumTree, kernels::Average, kernels::CrossEntropy,
+                 kernels::ElementwiseLoss, kernels::Product, kernels::Gather, kernels::Bag,
+                 kernels::SegmentSum, kernels::LookupDots>;
+
+class Device;
+
+// Of every buffer, and of every piece of a workspace.
+inline constexpr int64_t kDeviceAlignment = 256;
+
+// Memory on a device, which starts with arbitrary contents.
+struct Buffer {
+  // For kernels only. Never null, even with no bytes.
+  std::byte* address() const { return static_cast<std::byte*>(memory.get()); }
+  int64_t size() const { return reservation.bytes(); }
+
+  Device* device = nullptr;
+  Reservation reservation;
+  std::shared_ptr<void>
+      memory;  // Last, so that it is freed before its bytes can be reserved again.
+};
+
+using BufferPtr = std::shared_ptr<Buffer>;
+
+// A job's ordered queue of kernels.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // The kernel runs after those before it, at any time up to the end of Finish; keep its buffers
+  // until then. `scratch` has Device::ScratchBytes(kernel) bytes.
+  virtual void Launch(const Kernel& kernel, std::byte* scratch) = 0;
+
+  // Waits for every kernel, and reports the first failure.
+  virtual Status Finish() = 0;
+};
+
+// Thread-safe. Destruction waits for the submitted jobs. Buffers may be freed after it.
+class Device {
+ public:
+  using Job = absl::AnyInvocable<void(Stream&)>;
+
+  Device(std::string name, int64_t memory_limit);
+  virtual ~Device() = default;
+
+  const std::string& name() const { return name_; }
+  MemoryBudget& memory() const { return *memory_; }
+  virtual std::string Description() const = 0;
+  virtual bool IsHealthy() const = 0;
+
+  // Calls that were placed here and have not ended. One counts while its token lives.
+  int64_t active_calls() const { return active_calls_->load(); }
+  std::shared_ptr<void> CountCall();
+
+  // Turns a reservation from this device's budget into memory.
+  Result<BufferPtr> Allocate(Reservation reservation);
+  Result<BufferPtr> ReserveAndAllocate(int64_t bytes);
+
+  // Takes `bytes` before it returns; later jobs and downloads see them. Neither this nor Download
+  // waits for a kernel, so an RPC thread may call them, for a chunk at a time.
+  virtual Status Upload(ByteSpan bytes, const Buffer& to, int64_t offset) = 0;
+
+  // Reads what finished kernels wrote. The result may be a view of the buffer, and then keeps it.
+  virtual Result<SharedBytes> Download(const BufferPtr& from, int64_t offset, int64_t size) = 0;
+
+  // Copies a whole buffer of any device. It takes time, so call it from a job.
+  virtual Status Copy(const BufferPtr& from, const Buffer& to);
+
+  virtual int64_t ScratchBytes(const Kernel& kernel) const = 0;
+
+  // Never blocks. Jobs start in order, on the device's own thread, and may wait there.
+  virtual void Submit(Job job) = 0;
+
+ private:
+  // Null if there is no memory.
+  virtual std::shared_ptr<void> AllocateBytes(int64_t bytes) = 0;
+
+  const std::string name_;
+  const std::shared_ptr<MemoryBudget> memory_;
+  const std::shared_ptr<std::atomic<int64_t>> active_calls_;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_DEVICES_DEVICE_H_

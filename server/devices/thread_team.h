@@ -1,0 +1,54 @@
+#ifndef LOSSD_SERVER_DEVICES_THREAD_TEAM_H_
+#define LOSSD_SERVER_DEVICES_THREAD_TEAM_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+
+namespace lossd::server {
+
+// Restores rounding to nearest and subnormals on this thread. A thread inherits the mode of its
+// maker, where another library may have set flush-to-zero.
+void ResetFloatingPointMode();
+
+// A leader, which is whoever calls Run, and helpers that sleep between runs. They do not spin as
+// OpenMP's do, because they share their cores with the RPC threads.
+class ThreadTeam {
+ public:
+  using Task = absl::FunctionRef<void(int64_t index, int thread)>;
+
+  explicit ThreadTeam(int size);
+  ThreadTeam(const ThreadTeam&) = delete;
+  ThreadTeam& operator=(const ThreadTeam&) = delete;
+  ~ThreadTeam();
+
+  int size() const { return static_cast<int>(helpers_.size()) + 1; }
+
+  // Calls `task` for each index below `count`, and returns when all have ended. `thread` is below
+  // both size() and `count`, and no two tasks have the same one at once. One Run at a time.
+  void Run(int64_t count, Task task);
+
+ private:
+  void Help();
+  void TakeTasks(int thread);
+
+  std::mutex mutex_;
+  std::condition_variable seats_opened_;
+  std::condition_variable helpers_left_;
+  const Task* task_ = nullptr;
+  int64_t count_ = 0;
+  std::atomic<int64_t> next_ = 0;
+  int open_seats_ = 0;  // Helpers that the current run could still use.
+  int busy_helpers_ = 0;
+  bool stopping_ = false;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_DEVICES_THREAD_TEAM_H_

@@ -1,0 +1,110 @@
+#include "server/engine/admission.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "common/text.h"
+
+namespace lossd::server {
+namespace {
+
+// One buffer that a call lacks.
+struct Need {
+  const CheckedCall* call;
+  std::string name;
+  int64_t bytes;
+  BufferPtr* buffer;
+};
+
+int64_t ScratchBytes(const CheckedCall& call) {
+  int64_t most = 0;
+  for (const Program::Stage& stage : call.sizing_stages) {
+    for (const Kernel& kernel : stage.kernels) {
+      most = std::max(most, call.device->ScratchBytes(kernel));
+    }
+  }
+  return most;
+}
+
+void AddNeeds(CheckedCall& call, std::vector<Need>& needs) {
+  for (CheckedArgument& argument : call.arguments) {
+    if (argument.resident != nullptr) argument.buffer = argument.resident->On(call.device);
+    if (argument.buffer == nullptr) {
+      needs.push_back({&call, argument.name, argument.bytes(), &argument.buffer});
+    }
+  }
+  call.results.resize(call.result_specs.size());
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    needs.push_back(
+        {&call, call.result_specs[i].name, call.result_specs[i].bytes(), &call.results[i]});
+  }
+  needs.push_back({&call, "", call.workspace_bytes + ScratchBytes(call), &call.workspace});
+}
+
+Status CheckResultBytes(const std::vector<CheckedCall>& calls, int64_t limit) {
+  int64_t total = 0;
+  for (const CheckedCall& call : calls) {
+    for (const Program::ResultSpec& result : call.result_specs) {
+      const bool is_output = result.role == Program::ResultSpec::Role::kOutput;
+      if (is_output && (call.keep || call.bound.gradients_only)) continue;
+      total = std::min(kTooLarge, total + result.bytes());
+    }
+  }
+  if (total <= limit) return Ok{};
+  return Violation{
+      .reason = reason::kLimitExceeded,
+      .arguments = {"max_result_bytes"},
+      .message = absl::StrCat("the results come to ", FormatBytes(total), ", but this ",
+                              "response may hold ", FormatBytes(limit), "."),
+      .expected = absl::StrCat("at most ", limit, " bytes"),
+      .actual = absl::StrCat(total, " bytes"),
+      .fix = "use ComputeStream, or keep the output on the server."};
+}
+
+// Blames the largest of a device's tensors. A workspace has no name that a user could act on.
+Error Refusal(Error refused, const std::vector<Need>& needs) {
+  const auto weight = [](const Need& need) { return need.name.empty() ? -1 : need.bytes; };
+  const Need& largest =
+      *std::max_element(needs.begin(), needs.end(),
+                        [&](const Need& a, const Need& b) { return weight(a) < weight(b); });
+  refused.violations.front().arguments = {largest.name};
+  Error error;
+  largest.call->Report(std::move(refused.violations), error);
+  return error;
+}
+
+}  // namespace
+
+Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes) {
+  LOSSD_RETURN_IF_ERROR(CheckResultBytes(calls, max_result_bytes));
+  std::map<Device*, std::vector<Need>> needs_by_device;
+  for (CheckedCall& call : calls) AddNeeds(call, needs_by_device[call.device]);
+
+  // A device's share is reserved in one piece. Else a request that can never fit would be told to
+  // wait for memory that it holds itself.
+  std::map<Device*, Reservation> reservations;
+  for (const auto& [device, needs] : needs_by_device) {
+    int64_t total = 0;
+    for (const Need& need : needs) total = std::min(kTooLarge, total + need.bytes);
+    Result<Reservation> reservation = device->memory().Reserve(total);
+    if (!reservation.ok()) return Refusal(std::move(reservation).error(), needs);
+    reservations[device] = *std::move(reservation);
+  }
+  for (const auto& [device, needs] : needs_by_device) {
+    for (const Need& need : needs) {
+      LOSSD_ASSIGN_OR_RETURN(*need.buffer,
+                             device->Allocate(reservations[device].Split(need.bytes)));
+    }
+  }
+  for (const CheckedCall& call : calls) {
+    for (const CheckedArgument& argument : call.arguments) {
+      if (!argument.tensor) continue;
+      LOSSD_RETURN_IF_ERROR(call.device->Upload(argument.tensor->bytes, *argument.buffer, 0));
+    }
+  }
+  return Ok{};
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,16 @@
+#ifndef LOSSD_SERVER_ENGINE_ADMISSION_H_
+#define LOSSD_SERVER_ENGINE_ADMISSION_H_
+
+#include <vector>
+
+#include "server/engine/checked_call.h"
+
+namespace lossd::server {
+
+// Gives placed calls all the memory that they will use: inputs, results and workspace. Nothing is
+// allocated unless every device's budget has room. Inline bytes are uploaded.
+Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_ENGINE_ADMISSION_H_

@@ -1,0 +1,58 @@
+// A call on its way through the engine. Each step fills in more of it.
+
+#ifndef LOSSD_SERVER_ENGINE_CHECKED_CALL_H_
+#define LOSSD_SERVER_ENGINE_CHECKED_CALL_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/engine/request.h"
+#include "server/ops/program.h"
+
+namespace lossd::server {
+
+struct CheckedArgument : Operand {
+  int64_t bytes() const { return ByteCount(dtype, shape); }
+  bool IsOn(const Device* device) const;
+
+  std::optional<InlineTensor> tensor;  // Either this,
+  StoredPtr resident;                  // or this.
+  std::vector<Device*> devices;        // Where it is placed. Empty if it follows the call.
+  std::string origin;
+  BufferPtr buffer;  // On the call's device, from admission on.
+};
+
+struct CheckedCall {
+  // Adds `violations` to `error` as this call's, along with its arguments.
+  void Report(Violations violations, Error& error) const;
+
+  int index = 0;
+  std::string label;                       // Starts each of its messages.
+  std::vector<CheckedArgument> arguments;  // In the order of the request, grad_output last.
+  BoundCall bound;
+  Device* named_device = nullptr;
+  OnMismatch on_mismatch = OnMismatch::kError;
+  std::optional<Naming> keep;
+
+  // From the op's first, sizing, pass.
+  std::vector<Program::ResultSpec> result_specs;
+  std::vector<Program::Stage> sizing_stages;
+  int64_t workspace_bytes = 0;
+
+  // From placement.
+  Device* device = nullptr;
+  std::shared_ptr<void> load;  // Counts the call on its device.
+
+  // From admission.
+  std::vector<BufferPtr> results;
+  BufferPtr workspace;  // The kernels' scratch follows the op's own `workspace_bytes`.
+};
+
+// Checks all that can be known before placement and without any tensor's bytes. Faults go to
+// `error`, and the result is then fit only for Report.
+CheckedCall CheckCall(const Engine& engine, const ComputeRequest& request, int index, Error& error);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_ENGINE_CHECKED_CALL_H_

@@ -1,0 +1,181 @@
+#include "server/engine/placement.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "common/text.h"
+
+namespace lossd::server {
+namespace {
+
+using Arguments = std::vector<const CheckedArgument*>;
+
+// In the op's own order, so that the order in which a client lists them decides nothing.
+Arguments PlacedArguments(const CheckedCall& call) {
+  Arguments placed;
+  for (const Operand& operand : call.bound.operands) {
+    const CheckedArgument* argument = FindNamed(call.arguments, operand.name);
+    if (!argument->devices.empty()) placed.push_back(argument);
+  }
+  return placed;
+}
+
+int64_t CountOn(const Arguments& arguments, const Device* device) {
+  return std::count_if(arguments.begin(), arguments.end(),
+                       [&](const CheckedArgument* argument) { return argument->IsOn(device); });
+}
+
+bool HoldsDevicesOf(const Pool& pool, const CheckedCall& call, const Device* default_device) {
+  if (call.named_device != nullptr) return pool.Holds(call.named_device);
+  const Arguments placed = PlacedArguments(call);
+  if (placed.empty()) return default_device == nullptr || pool.Holds(default_device);
+  return std::all_of(placed.begin(), placed.end(), [&](const CheckedArgument* argument) {
+    return std::any_of(pool.devices.begin(), pool.devices.end(),
+                       [&](const Device* device) { return argument->IsOn(device); });
+  });
+}
+
+const Pool& FirstPoolThatHolds(const Pools& pools, const std::vector<CheckedCall>& calls,
+                               const Device* default_device) {
+  for (const Pool& pool : pools.pools()) {
+    const auto held = [&](const CheckedCall& call) {
+      return HoldsDevicesOf(pool, call, default_device);
+    };
+    if (std::all_of(calls.begin(), calls.end(), held)) return pool;
+  }
+  return pools.all();
+}
+
+// The first of the pool's devices with the greatest score.
+template <class Score>
+Device* Best(const Pool& pool, Score score) {
+  return *std::max_element(pool.devices.begin(), pool.devices.end(),
+                           [&](const Device* a, const Device* b) { return score(a) < score(b); });
+}
+
+// With no placed arguments, only the last three terms differ. With replicas, several devices may
+// hold every argument, and the same three choose among those.
+Device* BestDeviceFor(const Arguments& placed, const Pool& pool, const Device* default_device) {
+  return Best(pool, [&](const Device* device) {
+    int64_t bytes = 0;
+    std::vector<bool> holds;  // Compares by the earliest argument first.
+    for (const CheckedArgument* argument : placed) {
+      holds.push_back(argument->IsOn(device));
+      if (holds.back()) bytes += argument->bytes();
+    }
+    return std::tuple(bytes, holds, device == default_device, device->IsHealthy(),
+                      -device->active_calls());
+  });
+}
+
+std::string Describe(const Pool& pool) {
+  return absl::StrCat("pool ", Quote(pool.name), " (", JoinWords(NamesOf(pool.devices)), ")");
+}
+
+Violation OutsidePool(const Device& device, const Pool& pool) {
+  return {.reason = reason::kDeviceMismatch,
+          .arguments = {"device"},
+          .message = absl::StrCat("'device' is ", device.name(), ", outside ", Describe(pool), "."),
+          .expected = JoinWords(NamesOf(pool.devices), "or"),
+          .actual = device.name(),
+          .fix = "name a device of that pool, or a pool that holds " + device.name() + "."};
+}
+
+Status CheckHealthy(const Device& device) {
+  if (device.IsHealthy()) return Ok{};
+  return Violation{.reason = reason::kDeviceFailed,
+                   .message = device.name() + " has failed.",
+                   .fix = "use another device, or try again once the server has restarted."};
+}
+
+// "'a' and 'b' are on cpu:0".
+std::string AreOn(const std::vector<std::string>& names, const std::string& where) {
+  return absl::StrCat(JoinQuoted(names), names.size() == 1 ? " is on " : " are on ", where);
+}
+
+Violation Mismatch(const CheckedCall& call, const Arguments& placed, const Pool& pool,
+                   const Device& right) {
+  std::vector<std::string> agreeing;
+  std::vector<std::string> misplaced;
+  std::vector<std::string> places;
+  std::vector<std::vector<std::string>> names_by_place;
+  for (const CheckedArgument* argument : placed) {
+    (argument->IsOn(&right) ? agreeing : misplaced).push_back(argument->name);
+    if (argument->IsOn(&right)) continue;
+    const std::string place = JoinWords(NamesOf(argument->devices));
+    const size_t group = std::find(places.begin(), places.end(), place) - places.begin();
+    if (group == places.size()) {
+      places.push_back(place);
+      names_by_place.emplace_back();
+    }
+    names_by_place[group].push_back(argument->name);
+  }
+  std::vector<std::string> clauses;
+  clauses.reserve(places.size());
+  for (size_t i = 0; i < places.size(); ++i) clauses.push_back(AreOn(names_by_place[i], places[i]));
+
+  std::string conflict = "the request is pinned to " + Describe(pool);
+  if (!agreeing.empty()) conflict = AreOn(agreeing, right.name());
+  if (call.named_device != nullptr) conflict = "the call names " + right.name();
+  return {.reason = reason::kDeviceMismatch,
+          .arguments = misplaced,
+          .message = absl::StrCat(JoinWords(clauses), ", but ", conflict, "."),
+          .expected = right.name(),
+          .actual = JoinWords(places),
+          .fix = absl::StrCat("move ", JoinQuoted(misplaced), " to ", right.name(),
+                              ", or pass on_mismatch=\"copy\".")};
+}
+
+Result<Device*> PlaceCall(const CheckedCall& call, const Pool& pool, const Device* default_device) {
+  const Arguments placed = PlacedArguments(call);
+  Device* device = call.named_device;
+  if (device == nullptr) device = BestDeviceFor(placed, pool, default_device);
+  if (!pool.Holds(device)) return OutsidePool(*device, pool);
+  if (CountOn(placed, device) < std::ssize(placed) && call.on_mismatch != OnMismatch::kCopy) {
+    return Mismatch(call, placed, pool, *device);
+  }
+  LOSSD_RETURN_IF_ERROR(CheckHealthy(*device));
+  return device;
+}
+
+}  // namespace
+
+Status PlaceCalls(const Pools& pools, const Pool* named_pool, Device* default_device,
+                  std::vector<CheckedCall>& calls) {
+  const Pool& pool =
+      named_pool != nullptr ? *named_pool : FirstPoolThatHolds(pools, calls, default_device);
+  Error error;
+  for (CheckedCall& call : calls) {
+    const Result<Device*> device = PlaceCall(call, pool, default_device);
+    if (device.ok()) {
+      call.device = *device;
+      call.load = call.device->CountCall();  // At once, so that the next call sees it.
+    } else {
+      call.Report(device.error().violations, error);
+    }
+  }
+  if (!error.violations.empty()) return error;
+  return Ok{};
+}
+
+Result<Device*> PlaceTensor(const Pools& pools, const Placement& placement) {
+  LOSSD_ASSIGN_OR_RETURN(Device * device, pools.FindDevice(placement.device, "device"));
+  LOSSD_ASSIGN_OR_RETURN(Device* const default_device,
+                         pools.FindDevice(placement.default_device, "default_device"));
+  LOSSD_ASSIGN_OR_RETURN(const Pool* const pool, pools.FindPool(placement.pool));
+  const auto allowed = [&](const Device* wanted) { return pool == nullptr || pool->Holds(wanted); };
+  if (device != nullptr && !allowed(device)) return OutsidePool(*device, *pool);
+  if (device == nullptr && allowed(default_device)) device = default_device;
+  if (device == nullptr) {
+    device = Best(pool != nullptr ? *pool : pools.default_pool(), [](const Device* candidate) {
+      const MemoryBudget::Usage usage = candidate->memory().usage();
+      return std::pair(candidate->IsHealthy(), usage.limit - usage.used);
+    });
+  }
+  LOSSD_RETURN_IF_ERROR(CheckHealthy(*device));
+  return device;
+}
+
+}  // namespace lossd::server

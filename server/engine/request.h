@@ -1,0 +1,91 @@
+// Requests and responses, apart from any wire format. proto/lossd/v1 documents the fields.
+
+#ifndef LOSSD_SERVER_ENGINE_REQUEST_H_
+#define LOSSD_SERVER_ENGINE_REQUEST_H_
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "lossd/types.h"
+#include "server/devices/pools.h"
+#include "server/store/store.h"
+
+namespace lossd::server {
+
+// What a request is served from.
+struct Engine {
+  const Pools& pools;
+  Store& store;
+};
+
+// Nothing in it has been checked; not even `dtype` need be a type.
+struct InlineTensor {
+  DType dtype = {};
+  Shape shape;
+  ByteSpan bytes;  // Needed only until the request is admitted.
+  bool streamed = false;
+};
+
+struct Argument {
+  std::string name;
+  std::variant<std::monostate, InlineTensor, ResidentRef> source;
+  std::string device;
+  std::string origin;
+};
+
+struct Call {
+  std::string op;
+  std::vector<Argument> arguments;
+  Options options;
+  std::vector<std::string> wrt;
+  std::optional<Argument> grad_output;
+  std::string device;
+  OnMismatch on_mismatch = OnMismatch::kError;
+  std::optional<Naming> keep;
+  bool gradients_only = false;
+};
+
+struct ComputeRequest {
+  std::vector<Call> calls;
+  std::string pool;
+  std::string default_device;
+  int64_t max_result_bytes = kTooLarge;
+};
+
+struct Placement {
+  std::string device;
+  std::string default_device;
+  std::string pool;
+};
+
+struct DeviceTensor {
+  std::string name;
+  DType dtype = {};
+  Shape shape;
+  BufferPtr buffer;
+};
+
+struct CallResult {
+  std::optional<DeviceTensor> output;
+  std::vector<DeviceTensor> gradients;
+  std::vector<DeviceTensor> extras;
+  std::string device;
+  std::vector<std::string> copied;
+  std::optional<Resident> kept;
+};
+
+// A buffer that waits for an argument's streamed bytes.
+struct Upload {
+  std::string argument;
+  BufferPtr buffer;
+};
+
+inline constexpr size_t kMaxCalls = 1024;
+inline constexpr size_t kMaxListLength = 32;  // Of a call's arguments, its options, and its `wrt`.
+inline constexpr size_t kMaxRank = 16;
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_ENGINE_REQUEST_H_

@@ -1,0 +1,135 @@
+#include "server/engine/residents.h"
+
+#include "common/macros.h"
+#include "server/engine/placement.h"
+#include "server/engine/tensor_checks.h"
+#include "server/ops/initializers.h"
+
+namespace lossd::server {
+namespace {
+
+using Work = absl::AnyInvocable<Result<Resident>(Stream&)>;
+
+// Work that has been checked and admitted, and the device whose thread is to do it.
+struct Task {
+  Device* device;
+  Work work;
+};
+
+void Start(Result<Task> task, ResidentDone done) {
+  if (!task.ok()) return done(std::move(task).error());
+  task->device->Submit(
+      [work = std::move(task->work), done = std::move(done)](Stream& stream) mutable {
+        Result<Resident> result = work(stream);
+        work = nullptr;  // Frees what it held before the client hears back.
+        done(std::move(result));
+      });
+}
+
+Result<BufferPtr> Allocate(Device& device, int64_t bytes, const std::string& blamed) {
+  Result<BufferPtr> buffer = device.ReserveAndAllocate(bytes);
+  if (buffer.ok()) return buffer;
+  Error error = std::move(buffer).error();
+  error.violations.front().arguments = {blamed};
+  return error;
+}
+
+Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement& placement,
+                        const std::string& blamed) {
+  LOSSD_RETURN_IF_ERROR(engine.store.CheckNaming(tensor.naming));
+  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, placement));
+  LOSSD_ASSIGN_OR_RETURN(tensor.buffer,
+                         Allocate(*device, ByteCount(tensor.dtype, tensor.shape), blamed));
+  return tensor;
+}
+
+Result<Task> PrepareCreate(const Engine& engine, const CreateRequest& request) {
+  LOSSD_RETURN_IF_ERROR(CheckLayout("shape", request.dtype, request.shape));
+  LOSSD_ASSIGN_OR_RETURN(FillKernel fill, BindInitializer(request.initializer, request.dtype,
+                                                          ElementCount(request.shape)));
+  LOSSD_ASSIGN_OR_RETURN(
+      NewTensor tensor,
+      Admit(engine, {request.naming, request.dtype, request.shape}, request.placement, "shape"));
+  Device* const device = tensor.buffer->device;
+  return Task{device,
+              [engine, fill = std::move(fill),
+               tensor = std::move(tensor)](Stream& stream) -> Result<Resident> {
+                stream.Launch(fill(tensor.buffer->address()), nullptr);
+                LOSSD_RETURN_IF_ERROR(stream.Finish());
+                return Commit(engine, tensor);
+              }};
+}
+
+// Leaves the resident on each of `devices`, and nowhere else if `drop_others`.
+Result<Task> PrepareCopies(const Engine& engine, const ResidentRef& ref,
+                           const std::vector<Device*>& devices, bool drop_others) {
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store.Find(ref));
+  std::vector<BufferPtr> copies;
+  for (Device* device : devices) {
+    copies.push_back(source->On(device));
+    if (copies.back() != nullptr) continue;
+    LOSSD_ASSIGN_OR_RETURN(copies.back(), Allocate(*device, source->replicas[0]->size(), "name"));
+  }
+  return Task{devices.front(), [=](Stream& /*stream*/) -> Result<Resident> {
+                for (const BufferPtr& copy : copies) {
+                  if (source->On(copy->device) != nullptr) continue;
+                  LOSSD_RETURN_IF_ERROR(copy->device->Copy(source->replicas[0], *copy));
+                }
+                // By incarnation, in case another tensor took the name during the copy.
+                LOSSD_ASSIGN_OR_RETURN(
+                    const StoredPtr stored,
+                    engine.store.AddReplicas(source->info.ref(), copies, drop_others));
+                return stored->info;
+              }};
+}
+
+Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const std::string& name) {
+  if (name.empty()) {
+    return Violation{.reason = reason::kMissingArgument,
+                     .arguments = {"device"},
+                     .message = "'device' is missing.",
+                     .fix = "name the device to move the tensor to."};
+  }
+  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, {.device = name}));
+  return PrepareCopies(engine, ref, {device}, /*drop_others=*/true);
+}
+
+Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
+                              const std::string& name) {
+  LOSSD_ASSIGN_OR_RETURN(const Pool* const pool,
+                         engine.pools.FindPool(name.empty() ? "default" : name));
+  return PrepareCopies(engine, ref, pool->devices, /*drop_others=*/false);
+}
+
+}  // namespace
+
+Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const Placement& placement,
+                             const InlineTensor& tensor) {
+  LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
+  LOSSD_ASSIGN_OR_RETURN(NewTensor admitted,
+                         Admit(engine, {naming, tensor.dtype, tensor.shape}, placement, "tensor"));
+  LOSSD_RETURN_IF_ERROR(admitted.buffer->device->Upload(tensor.bytes, *admitted.buffer, 0));
+  return admitted;
+}
+
+Result<Resident> Commit(const Engine& engine, NewTensor tensor) {
+  LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> stored,
+                         engine.store.Insert({std::move(tensor)}));
+  return stored.front()->info;
+}
+
+void Create(const Engine& engine, const CreateRequest& request, ResidentDone done) {
+  Start(PrepareCreate(engine, request), std::move(done));
+}
+
+void Move(const Engine& engine, const ResidentRef& ref, const std::string& device,
+          ResidentDone done) {
+  Start(PrepareMove(engine, ref, device), std::move(done));
+}
+
+void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,
+               ResidentDone done) {
+  Start(PrepareReplicate(engine, ref, pool), std::move(done));
+}
+
+}  // namespace lossd::server

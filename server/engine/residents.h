@@ -1,0 +1,38 @@
+// The requests that make and move residents. None changes the store unless it succeeds whole.
+
+#ifndef LOSSD_SERVER_ENGINE_RESIDENTS_H_
+#define LOSSD_SERVER_ENGINE_RESIDENTS_H_
+
+#include <string>
+
+#include "absl/functional/any_invocable.h"
+#include "server/engine/request.h"
+
+namespace lossd::server {
+
+// Checks, places and admits a new tensor, and uploads its inline bytes. If it is streamed, the
+// caller fills its buffer before Commit.
+Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const Placement& placement,
+                             const InlineTensor& tensor);
+Result<Resident> Commit(const Engine& engine, NewTensor tensor);
+
+// Runs once: before the function below returns, or later on a device's thread.
+using ResidentDone = absl::AnyInvocable<void(Result<Resident>)>;
+
+struct CreateRequest {
+  Naming naming;
+  Placement placement;
+  DType dtype = {};
+  Shape shape;
+  Initializer initializer;
+};
+
+void Create(const Engine& engine, const CreateRequest& request, ResidentDone done);
+void Move(const Engine& engine, const ResidentRef& ref, const std::string& device,
+          ResidentDone done);
+void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,
+               ResidentDone done);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_ENGINE_RESIDENTS_H_

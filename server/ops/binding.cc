@@ -1,0 +1,104 @@
+#include "server/ops/binding.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "server/ops/forms.h"
+
+namespace lossd::server {
+namespace {
+
+bool Contains(const std::vector<std::string>& names, std::string_view name) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+std::vector<std::string> ArgumentNames(const Op& op) {
+  std::vector<std::string> names;
+  for (const Form& form : op.forms) {
+    for (const ArgumentSpec& spec : form) {
+      if (!Contains(names, spec.name)) names.push_back(spec.name);
+    }
+  }
+  return names;
+}
+
+Violation UnknownArgument(const Op& op, const std::string& name, const std::string& message) {
+  const std::vector<std::string> known = ArgumentNames(op);
+  return {.reason = reason::kUnknownArgument,
+          .arguments = {Clip(name)},
+          .message = message,
+          .expected = JoinWords(known, "or"),
+          .actual = Clip(name),
+          .fix = FindNamed(op.options, name) != nullptr
+                     ? "pass " + Quote(name) + " among the options."
+                     : SuggestName(name, known)};
+}
+
+void CheckNames(const Op& op, const std::vector<Operand>& operands, Violations& violations) {
+  const std::vector<std::string> known = ArgumentNames(op);
+  for (const Operand& operand : operands) {
+    if (!Contains(known, operand.name)) {
+      violations.push_back(
+          UnknownArgument(op, operand.name, "there is no argument " + Quote(operand.name) + "."));
+    } else if (FindNamed(operands, operand.name) != &operand) {
+      violations.push_back({.reason = reason::kUnknownArgument,
+                            .arguments = {operand.name},
+                            .message = Quote(operand.name) + " is given twice.",
+                            .fix = "pass it once."});
+    }
+  }
+}
+
+void CheckWrt(const Form& form, const BoundCall& call, Violations& violations) {
+  for (const std::string& name : call.wrt) {
+    const std::string asks = "'wrt' asks for the gradient of " + Quote(name);
+    if (!Contains(ArgumentNames(*call.op), name)) {
+      violations.push_back(UnknownArgument(*call.op, name, asks + ", which is not an argument."));
+    } else if (!call.Has(name)) {
+      violations.push_back({.reason = reason::kMissingArgument,
+                            .arguments = {name},
+                            .message = asks + ", which was not passed.",
+                            .fix = "pass " + Quote(name) + ", or take it out of 'wrt'."});
+    } else if (!FindNamed(form, name)->differentiable) {
+      violations.push_back(
+          {.reason = reason::kInvalidOption,
+           .arguments = {name, "wrt"},
+           .message = asks + ", which has none.",
+           .fix = "take " + Quote(name) + " out of 'wrt'; in PyTorch, detach it."});
+    }
+  }
+}
+
+}  // namespace
+
+bool BoundCall::WantsGradient(std::string_view name) const { return Contains(wrt, name); }
+
+Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const Options& options,
+                       const std::vector<std::string>& wrt) {
+  Violations violations;
+  CheckNames(op, operands, violations);
+  const FormMatch match = MatchForm(op, operands);
+  violations.insert(violations.end(), match.violations.begin(), match.violations.end());
+  const bool operands_fit = violations.empty();
+
+  BoundCall call = {.op = &op, .options = BoundOptions::Bind(op.options, options, violations)};
+  for (Violation& violation : violations) {
+    const std::string& name = violation.arguments.front();
+    if (violation.reason == reason::kInvalidOption && Contains(ArgumentNames(op), name)) {
+      violation.fix = "pass " + Quote(name) + " among the arguments.";
+    }
+  }
+  for (const ArgumentSpec& spec : *match.form) {
+    if (const Operand* operand = FindNamed(operands, spec.name)) call.operands.push_back(*operand);
+  }
+  for (const std::string& name : wrt) {
+    if (!call.WantsGradient(name)) call.wrt.push_back(name);
+  }
+  // A bad option has its default here, which could conflict with what the caller did not mean.
+  if (violations.empty() && op.check != nullptr) op.check(call, violations);
+  if (operands_fit) CheckWrt(*match.form, call, violations);
+  if (!violations.empty()) return Error{std::move(violations)};
+  return call;
+}
+
+}  // namespace lossd::server

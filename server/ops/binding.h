@@ -1,0 +1,17 @@
+#ifndef LOSSD_SERVER_OPS_BINDING_H_
+#define LOSSD_SERVER_OPS_BINDING_H_
+
+#include <string>
+#include <vector>
+
+#include "server/ops/op.h"
+
+namespace lossd::server {
+
+// Checks a call against its op's declaration, and reports every fault.
+Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const Options& options,
+                       const std::vector<std::string>& wrt);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_OPS_BINDING_H_

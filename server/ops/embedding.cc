@@ -1,0 +1,34 @@
+#include "server/ops/lookup.h"
+#include "server/ops/registry.h"
+
+namespace lossd::server {
+namespace {
+
+void Emit(const BoundCall& call, Program& program) {
+  const kernels::Lookup lookup = EmitLookup(call, program);
+  program.AwaitChecks();
+  Shape shape = call["input"].shape;
+  shape.push_back(lookup.width);
+  if (const auto output = program.SkippableOutput(ResultType(lookup.table.type), shape)) {
+    program.Launch(kernels::Gather{lookup, *output});
+  }
+  if (call.wrt.empty()) return;
+  EmitTableGradient(call, program,
+                    {.lookup = lookup, .upstream = program.GradOutput(ElementCount(shape))});
+}
+
+}  // namespace
+
+Op EmbeddingOp() {
+  return {
+      .name = "embedding",
+      .summary = "The row of `weight` for each index in `input`.",
+      .forms = {{Index("input", "..."), Float("weight", "V,D").Differentiable()}},
+      .options = WithLookupOptions({}),
+      .returns = "[...,D], in the type of `weight`.",
+      .check = CheckLookup,
+      .emit = Emit,
+  };
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,20 @@
+#ifndef LOSSD_SERVER_OPS_FORMS_H_
+#define LOSSD_SERVER_OPS_FORMS_H_
+
+#include <vector>
+
+#include "server/ops/op.h"
+
+namespace lossd::server {
+
+struct FormMatch {
+  const Form* form = nullptr;
+  Violations violations;  // Empty if the operands fit `form`.
+};
+
+// Finds the form that `operands` fit, or miss by least. Names that no form has are passed over.
+FormMatch MatchForm(const Op& op, const std::vector<Operand>& operands);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_OPS_FORMS_H_

@@ -1,0 +1,91 @@
+#include "server/ops/lookup.h"
+
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+
+namespace lossd::server {
+namespace {
+
+Violation ExplainIndex(const BadElement& bad, int64_t rows) {
+  const int64_t index = bad.integer_at(bad.index);
+  const std::string expected = absl::StrCat("in [0, ", rows, ")");
+  std::string fix = "correct the index, or give 'weight' more rows.";
+  if (index == rows) fix = "if the indices count from 1, subtract 1; else give 'weight' more rows.";
+  if (index < 0) fix = "pad with the index of a real row, and pass that as padding_idx.";
+  return {.reason = reason::kIndexOutOfRange,
+          .message = absl::StrCat(bad.where, " is ", bad.value, ", but 'weight' has ", rows,
+                                  " rows, so an index must be ", expected, "."),
+          .expected = expected,
+          .fix = fix};
+}
+
+}  // namespace
+
+std::vector<OptionSpec> WithLookupOptions(std::vector<OptionSpec> options) {
+  options.insert(
+      options.end(),
+      {Integer(
+           "padding_idx", {},
+           "A row that gets no gradient, and that bags leave out. Negative counts from the end."),
+       Flag("scale_grad_by_freq", "Divides each row's gradient by how often it was looked up."),
+       Flag("sparse", "Changes no value: the gradient is dense on the wire."),
+       Refused("max_norm", "renormalise the table yourself, since a look-up never writes."),
+       Number("norm_type", 2, -HUGE_VAL, HUGE_VAL, "Unused without `max_norm`.")});
+  return options;
+}
+
+void CheckLookup(const BoundCall& call, Violations& violations) {
+  if (!call.options.Has("padding_idx")) return;
+  const int64_t padding = call.options.Integer("padding_idx");
+  const int64_t rows = call["weight"].shape[0];
+  if (padding >= -rows && padding < rows) return;
+  violations.push_back(BadOption("padding_idx", absl::StrCat(padding),
+                                 absl::StrCat("in [", -rows, ", ", rows, ")"),
+                                 "name a row of 'weight', or leave it out."));
+}
+
+kernels::Lookup EmitLookup(const BoundCall& call, Program& program) {
+  const int64_t rows = call["weight"].shape[0];
+  const int64_t count = call["input"].count();
+  const kernels::WidenIndices widen = {
+      .in = program.Indices("input"),
+      .count = count,
+      .highest = rows - 1,
+      .out = program.Workspace<int64_t>(count),
+      .first_bad =
+          program.NewCheck("input", [=](const BadElement& bad) { return ExplainIndex(bad, rows); }),
+  };
+  program.Launch(widen);
+  kernels::Lookup lookup = {program.Floats("weight"), call["weight"].shape[1], widen.out, count};
+  if (call.options.Has("padding_idx")) {
+    lookup.padding_row = (call.options.Integer("padding_idx") + rows) % rows;
+  }
+  return lookup;
+}
+
+void EmitTableGradient(const BoundCall& call, Program& program, kernels::SegmentSum sum) {
+  if (!call.WantsGradient("weight")) return;
+  const kernels::SortByRow sort = {
+      .rows = sum.lookup.rows,
+      .count = sum.lookup.count,
+      .row_count = call["weight"].shape[0],
+      .order = program.Workspace<int64_t>(sum.lookup.count),
+      .spare = program.Workspace<int64_t>(sum.lookup.count),
+  };
+  program.Launch(sort);
+  sum.order = sort.order;
+  sum.divide_by_frequency = call.options.Flag("scale_grad_by_freq");
+  sum.out = program.Gradient("weight");
+  program.Zero(sum.out.data, sum.out.type, call["weight"].count());
+  program.Launch(sum);
+}
+
+Violation ExplainNegativeLength(const BadElement& bad) {
+  return {.reason = reason::kInvalidValue,
+          .message = bad.where + " is " + bad.value + ", but a length cannot be negative.",
+          .expected = "at least 0",
+          .fix = "give an empty or missing row the length 0."};
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,28 @@
+// What the ops that look up rows of 'weight' by the indices in 'input' share.
+
+#ifndef LOSSD_SERVER_OPS_LOOKUP_H_
+#define LOSSD_SERVER_OPS_LOOKUP_H_
+
+#include <vector>
+
+#include "server/ops/program.h"
+
+namespace lossd::server {
+
+// `options`, then padding_idx, scale_grad_by_freq, sparse, max_norm and norm_type.
+std::vector<OptionSpec> WithLookupOptions(std::vector<OptionSpec> options);
+
+void CheckLookup(const BoundCall& call, Violations& violations);
+
+// Launches the check of the indices. Call AwaitChecks before a kernel uses the result.
+kernels::Lookup EmitLookup(const BoundCall& call, Program& program);
+
+// The gradient of 'weight', if it is wanted. `sum` has the lookup, and says what is summed.
+void EmitTableGradient(const BoundCall& call, Program& program, kernels::SegmentSum sum);
+
+// For the lengths of bags.
+Violation ExplainNegativeLength(const BadElement& bad);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_OPS_LOOKUP_H_

@@ -1,0 +1,97 @@
+// An op is declared once, as data. Its checks, its error text, Describe and docs/ops.md all come
+// from that declaration.
+
+#ifndef LOSSD_SERVER_OPS_OP_H_
+#define LOSSD_SERVER_OPS_OP_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/ops/options.h"
+
+namespace lossd::server {
+
+struct ArgumentSpec {
+  ArgumentSpec Optional() && {
+    optional = true;
+    return std::move(*this);
+  }
+  ArgumentSpec Differentiable() && {
+    differentiable = true;
+    return std::move(*this);
+  }
+
+  std::string name;
+  bool is_float = true;
+  // Letters and numbers with commas between, and at most one "..." for any run of axes. Within a
+  // form, each means the same sizes wherever it stands.
+  std::string dimensions;
+  bool optional = false;
+  bool differentiable = false;
+};
+
+inline ArgumentSpec Float(std::string name, std::string dimensions) {
+  return {std::move(name), true, std::move(dimensions)};
+}
+
+inline ArgumentSpec Index(std::string name, std::string dimensions) {
+  return {std::move(name), false, std::move(dimensions)};
+}
+
+// One way to call an op.
+using Form = std::vector<ArgumentSpec>;
+
+// What an op knows of an argument before its bytes arrive.
+struct Operand {
+  int64_t count() const { return ElementCount(shape); }
+
+  std::string name;
+  DType dtype = {};
+  Shape shape;
+};
+
+// Null if it is not there.
+template <class Named>
+const Named* FindNamed(const std::vector<Named>& items, std::string_view name) {
+  for (const Named& item : items) {
+    if (item.name == name) return &item;
+  }
+  return nullptr;
+}
+
+struct Op;
+
+// A call whose operands fit one of its op's forms, and whose options have their types and ranges.
+struct BoundCall {
+  bool Has(std::string_view name) const { return FindNamed(operands, name) != nullptr; }
+  const Operand& operator[](std::string_view name) const { return *FindNamed(operands, name); }
+  bool WantsGradient(std::string_view name) const;
+
+  const Op* op = nullptr;
+  std::vector<Operand> operands;  // In the form's order.
+  BoundOptions options;
+  std::vector<std::string> wrt;
+  bool gradients_only = false;
+};
+
+class Program;
+
+struct Op {
+  std::string name;
+  std::string summary;
+  std::vector<Form> forms;  // A call that fits none is judged by the nearest, then the earliest.
+  std::vector<OptionSpec> options;
+  std::string returns;
+
+  // Optional. Gives a well-known slip its own fix; `operands` fit no form.
+  void (*advise)(const std::vector<Operand>& operands, Violation& violation) = nullptr;
+  // Optional. Checks what the declaration cannot say.
+  void (*check)(const BoundCall& call, Violations& violations) = nullptr;
+  // Lists the call's results, workspace and kernels. It must depend on `call` alone.
+  void (*emit)(const BoundCall& call, Program& program) = nullptr;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_OPS_OP_H_

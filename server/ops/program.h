@@ -1,0 +1,127 @@
+#ifndef LOSSD_SERVER_OPS_PROGRAM_H_
+#define LOSSD_SERVER_OPS_PROGRAM_H_
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/devices/device.h"
+#include "server/ops/op.h"
+
+namespace lossd::server {
+
+inline constexpr char kGradOutput[] = "grad_output";
+
+// The first element of an argument that failed a check.
+struct BadElement {
+  int64_t index;      // Counted in row-major order.
+  std::string where;  // Such as "'target'[2,0]".
+  std::string value;
+  std::function<int64_t(int64_t)> integer_at;  // Reads any element of an index argument.
+};
+
+// What a call will do on a device, as data: its results, its workspace, and its kernels.
+//
+// An op emits twice: first without memory, which tells the engine how much to admit, and then with
+// it. So the bound on memory cannot drift from the code, and an op, which only passes addresses on,
+// cannot touch a device's memory or wait for it.
+class Program {
+ public:
+  // Gives the reason, the message, what was expected, and the fix. The engine adds the rest.
+  using Explain = std::function<Violation(const BadElement&)>;
+
+  struct ResultSpec {
+    enum class Role : uint8_t { kOutput, kGradient, kExtra };
+
+    int64_t bytes() const { return ByteCount(dtype, shape); }
+
+    Role role;
+    std::string name;
+    DType dtype;
+    Shape shape;
+  };
+
+  struct Check {
+    std::string argument;
+    int64_t slot_offset;  // In the workspace.
+    Explain explain;
+  };
+
+  // Kernels, and the checks that must have passed before the next stage starts.
+  struct Stage {
+    std::vector<Kernel> kernels;
+    std::vector<Check> checks;
+  };
+
+  struct Memory {
+    std::map<std::string, const std::byte*, std::less<>> arguments;
+    std::vector<std::byte*> results;  // In the order of results().
+    std::byte* workspace = nullptr;
+  };
+
+  // Emits `call`. With a null `memory`, every address in the kernels is null.
+  Program(const BoundCall& call, const Memory* memory);
+
+  const Shape& output_shape() const { return output_shape_; }
+  const std::vector<ResultSpec>& results() const { return results_; }
+  const std::vector<Stage>& stages() const { return stages_; }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+
+  // The rest is for ops.
+
+  // An argument that was not given is null.
+  kernels::FloatsIn Floats(std::string_view argument) const;
+  kernels::IndicesIn Indices(std::string_view argument) const;
+
+  // Every op declares one output. Nothing is allocated for a skippable one that is not wanted.
+  kernels::FloatsOut Output(DType dtype, Shape shape);
+  std::optional<kernels::FloatsOut> SkippableOutput(DType dtype, Shape shape);
+
+  // In the argument's type and shape. Null unless it is in `wrt`.
+  kernels::FloatsOut Gradient(std::string_view argument);
+
+  // A scalar.
+  void* Extra(std::string name, DType dtype);
+
+  // The caller's, or else `default_count` ones.
+  kernels::FloatsIn GradOutput(int64_t default_count);
+
+  template <class T>
+  T* Workspace(int64_t count) {
+    return reinterpret_cast<T*>(WorkspaceBytes(count * int64_t{sizeof(T)}));
+  }
+
+  // `count` copies of `value`, in the workspace.
+  float* Constant(float value, int64_t count = 1);
+
+  void Launch(const Kernel& kernel) { stages_.back().kernels.push_back(kernel); }
+  void Fill(float* out, int64_t count, float value);
+  void Zero(void* out, DType dtype, int64_t count);
+
+  // A `first_bad` slot for a kernel that checks `argument`. If it is lowered, the call fails at the
+  // next AwaitChecks, or at its end.
+  int64_t* NewCheck(std::string argument, Explain explain);
+  void AwaitChecks() { stages_.emplace_back(); }
+
+ private:
+  const std::byte* AddressOf(std::string_view argument) const;
+  std::byte* AddResult(ResultSpec spec);
+  std::byte* WorkspaceBytes(int64_t bytes);
+
+  const BoundCall& call_;
+  const Memory* const memory_;
+  Shape output_shape_;
+  std::vector<ResultSpec> results_;
+  std::vector<Stage> stages_ = {{}};
+  int64_t workspace_bytes_ = 0;
+};
+
+// The type of a result that follows an argument of `dtype`: no result is float64.
+inline DType ResultType(DType dtype) { return dtype == DType::kFloat64 ? DType::kFloat32 : dtype; }
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_OPS_PROGRAM_H_

@@ -1,0 +1,27 @@
+#include "server/ops/registry.h"
+
+#include "common/text.h"
+
+namespace lossd::server {
+
+const std::vector<Op>& AllOps() {
+  static const auto* const kOps = new std::vector<Op>{
+      CrossEntropyOp(),     KlDivOp(),  EmbeddingOp(), EmbeddingBagOp(),
+      LengthsToOffsetsOp(), LinearOp(),
+  };
+  return *kOps;
+}
+
+Result<const Op*> FindOp(std::string_view name) {
+  if (const Op* op = FindNamed(AllOps(), name)) return op;
+  std::vector<std::string> names;
+  for (const Op& op : AllOps()) names.push_back(op.name);
+  return Violation{.reason = reason::kUnknownOp,
+                   .arguments = {"op"},
+                   .message = "there is no op " + Quote(name) + ".",
+                   .expected = JoinWords(names, "or"),
+                   .actual = Clip(name),
+                   .fix = SuggestName(name, names)};
+}
+
+}  // namespace lossd::server

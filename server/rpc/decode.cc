@@ -1,0 +1,71 @@
+#include "server/rpc/decode.h"
+
+#include <algorithm>
+
+#include "proto/convert.h"
+
+namespace lossd::server {
+namespace {
+
+// Half of what Protobuf can put in one message.
+constexpr int64_t kMaxUnaryResultBytes = 1 << 30;
+
+Argument Decode(const v1::Argument& proto, Framing framing) {
+  Argument argument = {.name = proto.name(), .device = proto.device(), .origin = proto.origin()};
+  if (proto.has_tensor()) argument.source = server::Decode(proto.tensor(), framing);
+  if (proto.has_resident()) argument.source = FromProto(proto.resident());
+  return argument;
+}
+
+Call Decode(const v1::Call& proto, Framing framing) {
+  const bool copy = proto.on_mismatch() == v1::ON_MISMATCH_COPY;
+  Call call = {.op = proto.op(),
+               .options = FromProto(proto.options()),
+               .wrt = ToVector(proto.wrt()),
+               .device = proto.device(),
+               .on_mismatch = copy ? OnMismatch::kCopy : OnMismatch::kError,
+               .gradients_only = proto.gradients_only()};
+  for (const v1::Argument& argument : proto.arguments()) {
+    call.arguments.push_back(Decode(argument, framing));
+  }
+  if (proto.has_grad_output()) call.grad_output = Decode(proto.grad_output(), framing);
+  if (proto.has_keep()) call.keep = server::Decode(proto.keep());
+  return call;
+}
+
+}  // namespace
+
+ComputeRequest Decode(const v1::ComputeRequest& request, Framing framing) {
+  ComputeRequest decoded = {.pool = request.pool(), .default_device = request.default_device()};
+  if (framing == Framing::kUnary) decoded.max_result_bytes = kMaxUnaryResultBytes;
+  if (request.max_result_bytes() > 0) {
+    decoded.max_result_bytes = std::min(decoded.max_result_bytes, request.max_result_bytes());
+  }
+  for (const v1::Call& call : request.calls()) decoded.calls.push_back(Decode(call, framing));
+  return decoded;
+}
+
+InlineTensor Decode(const v1::Tensor& tensor, Framing framing) {
+  return {.dtype = FromProto(tensor.dtype()),
+          .shape = ToVector(tensor.shape()),
+          .bytes = std::as_bytes(std::span(tensor.data())),
+          .streamed = tensor.streamed() && framing == Framing::kStream};
+}
+
+Naming Decode(const v1::Naming& naming) {
+  return {naming.name(), naming.lease(), naming.replace(), naming.origin()};
+}
+
+Placement Decode(const v1::Placement& placement) {
+  return {placement.device(), placement.default_device(), placement.pool()};
+}
+
+CreateRequest Decode(const v1::CreateTensorRequest& request) {
+  return {.naming = Decode(request.naming()),
+          .placement = Decode(request.placement()),
+          .dtype = FromProto(request.dtype()),
+          .shape = ToVector(request.shape()),
+          .initializer = {request.init(), FromProto(request.options()), request.seed()}};
+}
+
+}  // namespace lossd::server

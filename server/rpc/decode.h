@@ -1,0 +1,22 @@
+// From the wire to the engine's requests. Checking is the engine's job. Inline tensors borrow the
+// message's bytes.
+
+#ifndef LOSSD_SERVER_RPC_DECODE_H_
+#define LOSSD_SERVER_RPC_DECODE_H_
+
+#include "lossd/v1/compute.pb.h"
+#include "server/engine/residents.h"
+
+namespace lossd::server {
+
+enum class Framing : uint8_t { kUnary, kStream };
+
+ComputeRequest Decode(const v1::ComputeRequest& request, Framing framing);
+InlineTensor Decode(const v1::Tensor& tensor, Framing framing);
+Naming Decode(const v1::Naming& naming);
+Placement Decode(const v1::Placement& placement);
+CreateRequest Decode(const v1::CreateTensorRequest& request);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_RPC_DECODE_H_

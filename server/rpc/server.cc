@@ -1,0 +1,97 @@
+#include "server/rpc/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "common/text.h"
+#include "server/rpc/service.h"
+
+namespace lossd::server {
+namespace {
+
+// A message is buffered whole before anything can admit it. Larger tensors come in chunks.
+constexpr int kMaxMessageBytes = 16 << 20;
+constexpr auto kDrainTime = std::chrono::seconds(10);
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // Else a second server would share the port in silence.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Notices a client whose machine has gone, so that its lease ends.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 120'000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // Lets clients ping too.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+bool IsUnix(const std::string& address) { return address.starts_with("unix:"); }
+
+// gRPC would take a missing port for 443, and wrap a large one around.
+bool HasPort(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  uint32_t port = 0;
+  return colon != std::string::npos && absl::SimpleAtoi(address.substr(colon + 1), &port) &&
+         port <= UINT16_MAX;
+}
+
+class GrpcServer final : public Server {
+ public:
+  explicit GrpcServer(const Engine& engine)
+      : lease_streams_(engine.store.leases()), service_(MakeService(engine, lease_streams_)) {}
+
+  ~GrpcServer() override {
+    if (server_ == nullptr) return;
+    server_->GetHealthCheckService()->Shutdown();
+    lease_streams_.Close();
+    server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+  }
+
+  bool Listen(const std::string& address) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    Configure(builder);
+    int port = 0;
+    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+    builder.RegisterService(service_.get());
+    server_ = builder.BuildAndStart();
+    if (server_ == nullptr) return false;
+    server_->GetHealthCheckService()->SetServingStatus("lossd.v1.LossdService", true);
+    address_ =
+        IsUnix(address) ? address : absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
+    return true;
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  LeaseStreams lease_streams_;
+  const std::unique_ptr<grpc::Service> service_;
+  std::unique_ptr<grpc::Server> server_;
+  std::string address_;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, const std::string& address) {
+  auto server = std::make_unique<GrpcServer>(engine);
+  if ((IsUnix(address) || HasPort(address)) && server->Listen(address)) {
+    return std::unique_ptr<Server>(std::move(server));
+  }
+  return Violation{
+      .reason = reason::kInvalidOption,
+      .arguments = {"listen"},
+      .message = "cannot listen on " + Quote(address) + ".",
+      .fix = "give --listen a HOST:PORT of this machine that is free, or port 0 for any."};
+}
+
+}  // namespace lossd::server

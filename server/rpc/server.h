@@ -1,0 +1,26 @@
+#ifndef LOSSD_SERVER_RPC_SERVER_H_
+#define LOSSD_SERVER_RPC_SERVER_H_
+
+#include <memory>
+#include <string>
+
+#include "server/engine/request.h"
+
+namespace lossd::server {
+
+// Serves an engine over gRPC, with reflection and the standard health service. Destruction stops
+// it, after a wait for the calls that are running.
+class Server {
+ public:
+  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH.
+  static Result<std::unique_ptr<Server>> Start(const Engine& engine, const std::string& address);
+
+  virtual ~Server() = default;
+
+  // With the real port.
+  virtual const std::string& address() const = 0;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_RPC_SERVER_H_

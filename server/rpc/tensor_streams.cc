@@ -1,0 +1,165 @@
+#include "server/rpc/tensor_streams.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "common/text.h"
+#include "proto/convert.h"
+#include "server/rpc/chunks.h"
+#include "server/rpc/status.h"
+
+namespace lossd::server {
+namespace {
+
+// Fills buffers, in order, from bytes that may be cut anywhere.
+class Receiver {
+ public:
+  explicit Receiver(const std::vector<Upload>& uploads) {
+    for (const Upload& upload : uploads) {
+      if (upload.buffer->size() > 0) waiting_.push_back(upload);
+    }
+  }
+
+  Status Take(ByteSpan bytes) {
+    while (!bytes.empty()) {
+      if (waiting_.empty()) return BadFraming("the stream has more bytes than its header declares");
+      const Buffer& buffer = *waiting_.front().buffer;
+      const int64_t count = std::min(std::ssize(bytes), buffer.size() - filled_);
+      LOSSD_RETURN_IF_ERROR(buffer.device->Upload(bytes.first(count), buffer, filled_));
+      bytes = bytes.subspan(count);
+      filled_ += count;
+      if (filled_ == buffer.size()) {
+        waiting_.pop_front();
+        filled_ = 0;
+      }
+    }
+    return Ok{};
+  }
+
+  Status CheckComplete() const {
+    if (waiting_.empty()) return Ok{};
+    const Upload& upload = waiting_.front();
+    Violation violation =
+        BadFraming(absl::StrCat("the stream ended after ", filled_, " of the ",
+                                upload.buffer->size(), " bytes of ", Quote(upload.argument)));
+    violation.arguments = {upload.argument};
+    return violation;
+  }
+
+ private:
+  std::deque<Upload> waiting_;
+  int64_t filled_ = 0;
+};
+
+// Sends a reply, one message at a time, and finishes the call.
+template <class Reactor>
+class Sender : public Reactor {
+ public:
+  void Send(Result<Reply> reply) {
+    if (!reply.ok()) return this->Finish(ToGrpcStatus(reply.error()));
+    for (BufferPtr& buffer : reply->downloads) {
+      if (buffer->size() > 0) downloads_.push_back(std::move(buffer));
+    }
+    Write(reply->header);
+  }
+
+  void OnWriteDone(bool ok) override {
+    if (!ok) return this->Finish(grpc::Status::CANCELLED);
+    const BufferPtr buffer = downloads_.front();
+    const int64_t size = std::min(kChunkBytes, buffer->size() - sent_);
+    Result<SharedBytes> chunk = buffer->device->Download(buffer, sent_, size);
+    if (!chunk.ok()) return this->Finish(ToGrpcStatus(chunk.error()));
+    sent_ += size;
+    if (sent_ == buffer->size()) {
+      downloads_.pop_front();
+      sent_ = 0;
+    }
+    Write(ChunkMessage(*std::move(chunk)));
+  }
+
+  void OnDone() override { delete this; }
+
+ private:
+  void Write(const grpc::ByteBuffer& message) {
+    outgoing_ = message;
+    if (downloads_.empty()) {
+      this->StartWriteAndFinish(&outgoing_, grpc::WriteOptions(), grpc::Status::OK);
+    } else {
+      this->StartWrite(&outgoing_);
+    }
+  }
+
+  grpc::ByteBuffer outgoing_;
+  std::deque<BufferPtr> downloads_;
+  int64_t sent_ = 0;
+};
+
+// Only one read, run or write is ever outstanding, so it needs no lock.
+class ExchangeReactor final : public Sender<RawBidiReactor> {
+ public:
+  ExchangeReactor(const grpc::CallbackServerContext& context, OpenExchange open)
+      : context_(context), open_(std::move(open)) {
+    StartRead(&incoming_);
+  }
+
+  void OnReadDone(bool ok) override {
+    Status status = ok ? TakeMessage() : CheckComplete();
+    incoming_.Clear();
+    if (status.ok() && ok) return StartRead(&incoming_);
+    receiver_.reset();
+    auto run = std::exchange(run_, nullptr);
+    if (status.ok() && !context_.IsCancelled()) {
+      return run([this](Result<Reply> reply) { Send(std::move(reply)); });
+    }
+    run = nullptr;  // Frees the request's memory before the client hears back.
+    Finish(status.ok() ? grpc::Status::CANCELLED : ToGrpcStatus(status.error()));
+  }
+
+ private:
+  Status TakeMessage() {
+    if (!receiver_) {
+      LOSSD_ASSIGN_OR_RETURN(Exchange exchange, open_(incoming_));
+      receiver_.emplace(exchange.uploads);
+      run_ = std::move(exchange.run);
+      return Ok{};
+    }
+    const std::optional<std::vector<grpc::Slice>> chunk = ChunkOf(incoming_);
+    if (!chunk) return BadFraming("a message after the header is not a chunk");
+    for (const grpc::Slice& slice : *chunk) {
+      LOSSD_RETURN_IF_ERROR(receiver_->Take(std::as_bytes(std::span(slice.begin(), slice.size()))));
+    }
+    return Ok{};
+  }
+
+  Status CheckComplete() const {
+    return receiver_ ? receiver_->CheckComplete() : BadFraming("the stream has no header");
+  }
+
+  const grpc::CallbackServerContext& context_;
+  OpenExchange open_;
+  grpc::ByteBuffer incoming_;
+  std::optional<Receiver> receiver_;  // From the header on.
+  absl::AnyInvocable<void(Respond)> run_;
+};
+
+}  // namespace
+
+Violation BadFraming(const std::string& problem) {
+  return {.reason = reason::kMalformedTensor,
+          .message = problem + ".",
+          .fix = "send one header, then exactly the bytes of its streamed tensors, in chunks."};
+}
+
+RawBidiReactor* ServeExchange(const grpc::CallbackServerContext& context, OpenExchange open) {
+  return new ExchangeReactor(context, std::move(open));
+}
+
+RawWriteReactor* SendReply(Result<Reply> reply) {
+  auto* const sender = new Sender<RawWriteReactor>;
+  sender->Send(std::move(reply));
+  return sender;
+}
+
+}  // namespace lossd::server

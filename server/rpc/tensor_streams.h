@@ -1,0 +1,45 @@
+// The RPCs that carry tensors: a header, then chunks, in either direction.
+
+#ifndef LOSSD_SERVER_RPC_TENSOR_STREAMS_H_
+#define LOSSD_SERVER_RPC_TENSOR_STREAMS_H_
+
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/server_callback.h>
+
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "server/engine/request.h"
+
+namespace lossd::server {
+
+struct Reply {
+  grpc::ByteBuffer header;
+  std::vector<BufferPtr> downloads;  // Sent after the header, end to end.
+};
+
+using Respond = absl::AnyInvocable<void(Result<Reply>)>;
+
+// A request whose header was accepted.
+struct Exchange {
+  std::vector<Upload> uploads;
+  // Called once the uploads are full, and must respond once, on any thread. If the client leaves
+  // first, it is dropped instead.
+  absl::AnyInvocable<void(Respond)> run;
+};
+
+using OpenExchange = absl::AnyInvocable<Result<Exchange>(const grpc::ByteBuffer& header)>;
+using RawBidiReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
+using RawWriteReactor = grpc::ServerWriteReactor<grpc::ByteBuffer>;
+
+// The reactors delete themselves.
+RawBidiReactor* ServeExchange(const grpc::CallbackServerContext& context, OpenExchange open);
+RawWriteReactor* SendReply(Result<Reply> reply);
+
+// The error for a message that is not what the RPC's framing calls for.
+Violation BadFraming(const std::string& problem);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_RPC_TENSOR_STREAMS_H_
