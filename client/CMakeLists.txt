@@ -1,0 +1,18 @@
+add_library(lossd_client STATIC
+  cpp/client.cc
+  cpp/connection.cc
+  cpp/lease.cc
+  cpp/messages.cc
+  cpp/residents.cc)
+add_library(lossd::client ALIAS lossd_client)
+target_include_directories(lossd_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/cpp/include>)
+target_link_libraries(lossd_client PUBLIC lossd_common PRIVATE lossd_wire Threads::Threads)
+
+add_executable(lossctl
+  cli/compute.cc
+  cli/describe.cc
+  cli/main.cc
+  cli/output.cc
+  cli/residents.cc
+  cli/words.cc)
+target_link_libraries(lossctl PRIVATE lossd_client lossd_files lossd_flags lossd_kernels)

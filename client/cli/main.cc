@@ -1,0 +1,118 @@
+#include <array>
+#include <iostream>
+
+#include "absl/flags/flag.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/time.h"
+#include "client/cli/commands.h"
+#include "client/cli/output.h"
+#include "client/cli/words.h"
+#include "common/flags.h"
+#include "common/text.h"
+
+ABSL_FLAG(std::string, server, "127.0.0.1:50051", "The server's HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, pool, "", "Pins the request to a pool.");
+ABSL_FLAG(absl::Duration, timeout, absl::InfiniteDuration(), "For each request, such as 30s.");
+ABSL_FLAG(std::string, device, "", "put, create, compute: the device, such as cpu:1.");
+ABSL_FLAG(std::string, origin, "", "put, create, --keep: text that errors quote for the tensor.");
+ABSL_FLAG(bool, replace, false, "put, create, --keep: take the name from a tensor that has it.");
+ABSL_FLAG(std::string, dtype, "float32", "create: the type of the elements.");
+ABSL_FLAG(std::string, init, "zeros",
+          "create: zeros, ones, constant (value), uniform (low, high) or normal (mean, std).");
+ABSL_FLAG(uint64_t, seed, 0, "create: the seed.");
+ABSL_FLAG(std::vector<std::string>, wrt, {}, "compute: the arguments whose gradients are wanted.");
+ABSL_FLAG(std::string, keep, "", "compute: keep the output on the server, under this name.");
+ABSL_FLAG(std::string, on_mismatch, "error", "compute: error, or copy misplaced arguments.");
+ABSL_FLAG(std::string, out, "", "compute: write the results to this .safetensors or .npy file.");
+ABSL_FLAG(bool, markdown, false, "ops: print the reference as Markdown.");
+
+namespace lossd::cli {
+namespace {
+
+struct Command {
+  const char* name;
+  const char* words;
+  size_t least_words;
+  size_t most_words;
+  Status (*run)(const Invocation&);
+  const char* summary;
+};
+
+constexpr std::array<Command, 10> kCommands = {{
+    {"status", "", 0, 0, RunStatus, "Show the devices, their memory, and the pools."},
+    {"ops", "[OP]", 0, 1, RunOps, "List the ops, or show one."},
+    {"list", "[PREFIX]", 0, 1, RunList, "List the resident tensors."},
+    {"put", "NAME FILE", 2, 2, RunPut, "Upload a tensor."},
+    {"create", "NAME SHAPE [OPTION=VALUE...]", 2, SIZE_MAX, RunCreate, "Make one on the server."},
+    {"get", "NAME [FILE]", 1, 2, RunGet, "Show one, or download it."},
+    {"move", "NAME DEVICE", 2, 2, RunMove, "Move one."},
+    {"replicate", "NAME [POOL]", 1, 2, RunReplicate, "Copy one to each device of a pool."},
+    {"delete", "NAME", 1, 1, RunDelete, "Delete one."},
+    {"compute", "OP WORD...", 1, SIZE_MAX, RunCompute, "Run an op."},
+}};
+
+std::string Usage() {
+  std::string usage = "Usage: lossctl COMMAND [FLAGS]\n\n";
+  for (const Command& command : kCommands) {
+    absl::StrAppendFormat(&usage, "  %-9s %-29s %s\n", command.name, command.words,
+                          command.summary);
+  }
+  return usage + R"(
+A FILE is x.npy, x.safetensors or x.safetensors:KEY. A WORD is ARGUMENT=FILE, ARGUMENT=@RESIDENT,
+OPTION=VALUE, or a .safetensors file whose keys are arguments. For example:
+
+  lossctl compute cross_entropy input=logits.npy target=labels.npy weight=@class_weight \
+      label_smoothing=0.1 --wrt=input --out=result.safetensors)";
+}
+
+Flags ReadFlags() {
+  return {.device = absl::GetFlag(FLAGS_device),
+          .origin = absl::GetFlag(FLAGS_origin),
+          .replace = absl::GetFlag(FLAGS_replace),
+          .dtype = absl::GetFlag(FLAGS_dtype),
+          .init = absl::GetFlag(FLAGS_init),
+          .seed = absl::GetFlag(FLAGS_seed),
+          .wrt = absl::GetFlag(FLAGS_wrt),
+          .keep = absl::GetFlag(FLAGS_keep),
+          .on_mismatch = absl::GetFlag(FLAGS_on_mismatch),
+          .out = absl::GetFlag(FLAGS_out),
+          .markdown = absl::GetFlag(FLAGS_markdown)};
+}
+
+Client Connect() {
+  ClientOptions options = {.pool = absl::GetFlag(FLAGS_pool), .on_progress = ProgressPrinter()};
+  if (const absl::Duration timeout = absl::GetFlag(FLAGS_timeout);
+      timeout != absl::InfiniteDuration()) {
+    options.timeout = absl::ToChronoMilliseconds(timeout);
+  }
+  return Client(absl::GetFlag(FLAGS_server), std::move(options));
+}
+
+Status Run(const std::string& name, const std::vector<std::string>& words) {
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) {
+    names.emplace_back(command.name);
+    if (name != command.name) continue;
+    if (words.size() < command.least_words || words.size() > command.most_words) {
+      return UsageError(name + " got the wrong number of words.",
+                        absl::StrFormat("write lossctl %s %s", name, command.words));
+    }
+    Client client = Connect();
+    return command.run({client, words, ReadFlags()});
+  }
+  return UsageError("there is no command " + Quote(name) + ".", SuggestName(name, names));
+}
+
+}  // namespace
+}  // namespace lossd::cli
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> words = lossd::ParseFlags(argc, argv, lossd::cli::Usage());
+  if (words.empty()) {
+    std::cerr << lossd::cli::Usage() << "\n\nlossctl --help lists the flags.\n";
+    return EXIT_FAILURE;
+  }
+  const lossd::Status status = lossd::cli::Run(words[0], {words.begin() + 1, words.end()});
+  if (!status.ok()) std::cerr << "lossctl: " << status.error().Message() << '\n';
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

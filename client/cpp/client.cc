@@ -1,0 +1,98 @@
+#include "lossd/client.h"
+
+#include "client/cpp/messages.h"
+#include "common/macros.h"
+
+namespace lossd {
+namespace {
+
+using client::Bytes;
+using client::Connection;
+using client::Stub;
+
+// Larger results are faster in chunks.
+constexpr int64_t kMaxUnaryResultBytes = 4 << 20;
+
+int64_t InlineBytes(const std::vector<Call>& calls) {
+  int64_t total = 0;
+  const auto add = [&](const Argument& argument) {
+    if (const auto* tensor = std::get_if<Tensor>(&argument.value))
+      total += std::ssize(tensor->bytes);
+  };
+  for (const Call& call : calls) {
+    for (const Argument& argument : call.arguments) add(argument);
+    if (call.grad_output) add(*call.grad_output);
+  }
+  return total;
+}
+
+Result<std::vector<CallResult>> ComputeUnary(const Connection& connection,
+                                             v1::ComputeRequest& request) {
+  request.set_max_result_bytes(kMaxUnaryResultBytes);
+  LOSSD_ASSIGN_OR_RETURN(const auto response, connection.Unary(&Stub::Compute, request));
+  std::vector<std::span<std::byte>> targets;
+  return client::Decode(response, targets);
+}
+
+Result<std::vector<CallResult>> ComputeStreamed(const Connection& connection,
+                                                v1::ComputeRequest request,
+                                                const std::vector<Bytes>& pieces) {
+  v1::ComputeStreamRequest header;
+  request.clear_max_result_bytes();
+  *header.mutable_header() = std::move(request);
+  grpc::ClientContext context;
+  connection.Prepare(context);
+  const auto stream = connection.stub().ComputeStream(&context);
+  connection.Send(*stream, header, pieces);
+  v1::ComputeStreamResponse response;
+  stream->Read(&response);  // If there is none, Receive says why.
+  std::vector<std::span<std::byte>> targets;
+  LOSSD_ASSIGN_OR_RETURN(auto results, client::Decode(response.header(), targets));
+  LOSSD_RETURN_IF_ERROR(connection.Receive<v1::ComputeStreamResponse>(*stream, targets));
+  return results;
+}
+
+bool NeedsStream(const Result<std::vector<CallResult>>& results) {
+  return !results.ok() && results.error().reason() == reason::kLimitExceeded &&
+         results.error().violations[0].arguments == std::vector<std::string>{"max_result_bytes"};
+}
+
+}  // namespace
+
+Client::Client(const std::string& address, ClientOptions options)
+    : state_(std::make_unique<State>(address, std::move(options))) {}
+Client::Client(Client&&) noexcept = default;
+Client& Client::operator=(Client&&) noexcept = default;
+Client::~Client() = default;
+
+Result<ServerInfo> Client::Describe() {
+  LOSSD_ASSIGN_OR_RETURN(const auto response,
+                         state_->connection.Unary(&Stub::Describe, v1::DescribeRequest()));
+  return client::Decode(response);
+}
+
+Result<CallResult> Client::Compute(const Call& call) {
+  LOSSD_ASSIGN_OR_RETURN(std::vector<CallResult> results, ComputeAll({call}));
+  return std::move(results.front());
+}
+
+Result<std::vector<CallResult>> Client::ComputeAll(const std::vector<Call>& calls) {
+  const Connection& connection = state_->connection;
+  const bool streamed = InlineBytes(calls) > client::kMaxUnaryBytes;
+  v1::ComputeRequest request;
+  request.set_pool(connection.options().pool);
+  request.set_default_device(connection.options().default_device);
+  std::vector<Bytes> pieces;
+  for (const Call& call : calls) {
+    LOSSD_RETURN_IF_ERROR(
+        client::Encode(call, state_->lease, streamed ? &pieces : nullptr, *request.add_calls()));
+  }
+  Result<std::vector<CallResult>> results = std::vector<CallResult>();
+  if (!streamed) results = ComputeUnary(connection, request);
+  if (streamed || NeedsStream(results))
+    results = ComputeStreamed(connection, std::move(request), pieces);
+  if (results.ok() && results->size() != calls.size()) return connection.BadResponse();
+  return results;
+}
+
+}  // namespace lossd

@@ -1,0 +1,113 @@
+// The C++ client. Nothing here throws for a failed request: each returns a Result. A failure of the
+// connection has gRPC's code as its reason, such as "UNAVAILABLE".
+
+#ifndef LOSSD_CLIENT_H_
+#define LOSSD_CLIENT_H_
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "lossd/error.h"
+#include "lossd/server_info.h"
+#include "lossd/tensor.h"
+#include "lossd/types.h"
+
+namespace lossd {
+
+struct Argument {
+  std::string name;
+  std::variant<Tensor, ResidentRef> value;
+  std::string device;  // Places the argument. A Tensor without a device follows the call.
+  std::string origin;  // Free text that errors quote.
+};
+
+// What a new resident is called. With no name it is leased: freed when its Client closes or dies.
+struct ResidentName {
+  std::string name;
+  bool replace = false;  // Take the name from a tensor that has it.
+  std::string origin;    // Free text that errors quote.
+};
+
+struct Call {
+  std::string op;
+  std::vector<Argument> arguments;
+  Options options;
+  std::vector<std::string> wrt;         // The arguments whose gradients are wanted.
+  std::optional<Argument> grad_output;  // Needs no name. The default is ones.
+  std::string device;
+  OnMismatch on_mismatch = OnMismatch::kError;
+  std::optional<ResidentName> keep;  // The output stays on the server.
+  bool gradients_only = false;       // Return no output and no extras.
+};
+
+struct CallResult {
+  std::optional<Tensor> output;  // Unset with `keep` or `gradients_only`.
+  std::map<std::string, Tensor> gradients;
+  std::map<std::string, Tensor> extras;
+  std::string device;
+  std::vector<std::string> copied;  // The arguments that OnMismatch::kCopy copied.
+  std::optional<Resident> kept;
+  int numerics_version = 0;
+};
+
+// How far a streamed transfer has come.
+struct Progress {
+  bool sending = false;
+  int64_t done_bytes = 0;
+  int64_t total_bytes = 0;
+};
+
+struct ClientOptions {
+  std::string pool;  // Pins every request.
+  std::string default_device;
+  std::string token;                                 // Sent as a bearer token.
+  std::optional<std::chrono::milliseconds> timeout;  // For each request.
+  std::function<void(const Progress&)> on_progress;  // Runs on the thread that made the request.
+};
+
+// Thread-safe. Requests block, and choose between the unary and the streamed RPCs by themselves.
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. The connection is made at the first request.
+  explicit Client(const std::string& address, ClientOptions options = {});
+  Client(Client&&) noexcept;
+  Client& operator=(Client&&) noexcept;
+  ~Client();
+
+  Result<ServerInfo> Describe();
+
+  Result<CallResult> Compute(const Call& call);
+  // Independent calls in one request, which succeeds or fails whole.
+  Result<std::vector<CallResult>> ComputeAll(const std::vector<Call>& calls);
+
+  // With no `device`, the tensor goes to the default device, else to the one with most room.
+  Result<Resident> Put(const ResidentName& name, const Tensor& tensor,
+                       const std::string& device = "");
+  Result<Resident> Create(const ResidentName& name, DType dtype, const Shape& shape,
+                          const Initializer& initializer = {}, const std::string& device = "");
+
+  // Get describes a resident; Read fetches its bytes.
+  Result<Resident> Get(const ResidentRef& ref);
+  Result<Tensor> Read(const ResidentRef& ref);
+
+  Result<Resident> Move(const ResidentRef& ref, const std::string& device);
+  // With no `pool`, over the client's pool, else "default".
+  Result<Resident> Replicate(const ResidentRef& ref, const std::string& pool = "");
+  Result<std::vector<Resident>> List(const std::string& prefix = "");
+  Status Delete(const ResidentRef& ref);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lossd
+
+#endif  // LOSSD_CLIENT_H_

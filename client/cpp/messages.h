@@ -1,0 +1,40 @@
+// Between the client's types and the wire's.
+
+#ifndef LOSSD_CLIENT_CPP_MESSAGES_H_
+#define LOSSD_CLIENT_CPP_MESSAGES_H_
+
+#include <vector>
+
+#include "client/cpp/lease.h"
+
+namespace lossd {
+
+struct Client::State {
+  State(const std::string& address, ClientOptions options)
+      : connection(address, std::move(options)), lease(connection) {}
+
+  client::Connection connection;
+  client::Lease lease;
+};
+
+namespace client {
+
+v1::Naming Encode(const ResidentName& name, Lease& lease);
+
+// With `streamed`, a tensor's bytes are added to it, and not to the message.
+Status Encode(const std::string& name, const Tensor& tensor, std::vector<Bytes>* streamed,
+              v1::Tensor& proto);
+Status Encode(const Call& call, Lease& lease, std::vector<Bytes>* streamed, v1::Call& proto);
+
+// A tensor whose bytes have yet to arrive, in the span that is added to `targets`.
+Result<Tensor> Allocate(DType dtype, Shape shape, std::vector<std::span<std::byte>>& targets);
+
+// The bytes of streamed tensors have yet to arrive, as above.
+Result<std::vector<CallResult>> Decode(const v1::ComputeResponse& response,
+                                       std::vector<std::span<std::byte>>& targets);
+ServerInfo Decode(const v1::DescribeResponse& response);
+
+}  // namespace client
+}  // namespace lossd
+
+#endif  // LOSSD_CLIENT_CPP_MESSAGES_H_

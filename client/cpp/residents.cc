@@ -1,0 +1,119 @@
+// The Client's requests about residents.
+
+#include "client/cpp/messages.h"
+#include "common/macros.h"
+
+namespace lossd {
+namespace {
+
+using client::Stub;
+
+template <class Request>
+Request About(const ResidentRef& ref) {
+  Request request;
+  *request.mutable_resident() = ToProto(ref);
+  return request;
+}
+
+template <class Response>
+Result<Resident> ResidentOf(Result<Response> response) {
+  if (!response.ok()) return std::move(response).error();
+  return FromProto(response->resident());
+}
+
+v1::Placement PlacementOf(const ClientOptions& options, const std::string& device) {
+  v1::Placement placement;
+  placement.set_device(device);
+  placement.set_default_device(options.default_device);
+  placement.set_pool(options.pool);
+  return placement;
+}
+
+}  // namespace
+
+Result<Resident> Client::Put(const ResidentName& name, const Tensor& tensor,
+                             const std::string& device) {
+  const client::Connection& connection = state_->connection;
+  const bool streamed = std::ssize(tensor.bytes) > client::kMaxUnaryBytes;
+  v1::PutTensorStreamRequest message;
+  v1::PutTensorRequest& request = *message.mutable_header();
+  *request.mutable_naming() = client::Encode(name, state_->lease);
+  *request.mutable_placement() = PlacementOf(connection.options(), device);
+  std::vector<client::Bytes> pieces;
+  LOSSD_RETURN_IF_ERROR(
+      client::Encode("tensor", tensor, streamed ? &pieces : nullptr, *request.mutable_tensor()));
+  if (!streamed) return ResidentOf(connection.Unary(&Stub::PutTensor, request));
+
+  grpc::ClientContext context;
+  connection.Prepare(context);
+  const auto stream = connection.stub().PutTensorStream(&context);
+  connection.Send(*stream, message, pieces);
+  v1::PutTensorStreamResponse response;
+  const bool answered = stream->Read(&response);
+  LOSSD_RETURN_IF_ERROR(connection.ToStatus(stream->Finish()));
+  if (!answered) return connection.BadResponse();
+  return FromProto(response.header().resident());
+}
+
+Result<Resident> Client::Create(const ResidentName& name, DType dtype, const Shape& shape,
+                                const Initializer& initializer, const std::string& device) {
+  v1::CreateTensorRequest request;
+  *request.mutable_naming() = client::Encode(name, state_->lease);
+  *request.mutable_placement() = PlacementOf(state_->connection.options(), device);
+  request.set_dtype(ToProto(dtype));
+  Assign(request.mutable_shape(), shape);
+  request.set_init(initializer.name);
+  *request.mutable_options() = ToProto(initializer.options);
+  request.set_seed(initializer.seed);
+  return ResidentOf(state_->connection.Unary(&Stub::CreateTensor, request));
+}
+
+Result<Resident> Client::Get(const ResidentRef& ref) {
+  return ResidentOf(state_->connection.Unary(&Stub::GetTensor, About<v1::GetTensorRequest>(ref)));
+}
+
+Result<Tensor> Client::Read(const ResidentRef& ref) {
+  const client::Connection& connection = state_->connection;
+  grpc::ClientContext context;
+  connection.Prepare(context);
+  const auto stream = connection.stub().ReadTensor(&context, About<v1::ReadTensorRequest>(ref));
+  v1::ReadTensorResponse response;
+  stream->Read(&response);  // If there is none, Receive says why.
+  const Resident resident = FromProto(response.header());
+  std::vector<std::span<std::byte>> targets;
+  LOSSD_ASSIGN_OR_RETURN(Tensor tensor, client::Allocate(resident.dtype, resident.shape, targets));
+  LOSSD_RETURN_IF_ERROR(connection.Receive<v1::ReadTensorResponse>(*stream, targets));
+  return tensor;
+}
+
+Result<Resident> Client::Move(const ResidentRef& ref, const std::string& device) {
+  auto request = About<v1::MoveTensorRequest>(ref);
+  request.set_device(device);
+  return ResidentOf(state_->connection.Unary(&Stub::MoveTensor, request));
+}
+
+Result<Resident> Client::Replicate(const ResidentRef& ref, const std::string& pool) {
+  auto request = About<v1::ReplicateTensorRequest>(ref);
+  request.set_pool(pool.empty() ? state_->connection.options().pool : pool);
+  return ResidentOf(state_->connection.Unary(&Stub::ReplicateTensor, request));
+}
+
+Result<std::vector<Resident>> Client::List(const std::string& prefix) {
+  v1::ListTensorsRequest request;
+  request.set_prefix(prefix);
+  std::vector<Resident> residents;
+  do {
+    LOSSD_ASSIGN_OR_RETURN(const auto page, state_->connection.Unary(&Stub::ListTensors, request));
+    for (const v1::Resident& resident : page.residents()) residents.push_back(FromProto(resident));
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return residents;
+}
+
+Status Client::Delete(const ResidentRef& ref) {
+  LOSSD_RETURN_IF_ERROR(
+      state_->connection.Unary(&Stub::DeleteTensor, About<v1::DeleteTensorRequest>(ref)));
+  return Ok{};
+}
+
+}  // namespace lossd

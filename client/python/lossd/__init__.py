@@ -1,0 +1,24 @@
+"""Losses, embeddings and their gradients from a lossd server, on NumPy arrays."""
+
+from lossd._calls import Call, Result
+from lossd._client import Client, connect
+from lossd._errors import ArgumentSummary, Error, Violation
+from lossd._info import DeviceInfo, OpInfo, ServerInfo
+from lossd._placed import Placed, on
+from lossd._resident import Resident
+
+__all__ = [
+    "ArgumentSummary",
+    "Call",
+    "Client",
+    "DeviceInfo",
+    "Error",
+    "OpInfo",
+    "Placed",
+    "Resident",
+    "Result",
+    "ServerInfo",
+    "Violation",
+    "connect",
+    "on",
+]

@@ -1,0 +1,276 @@
+"""The client."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from lossd import _wire
+from lossd._calls import Call, OnMismatch, Request, Result
+from lossd._errors import local_error
+from lossd._info import OpInfo, ServerInfo, decode_info
+from lossd._lease import Lease
+from lossd._placed import device_name, on
+from lossd._resident import Resident
+from lossd._transport import MAX_UNARY_BYTES, Transport
+from lossd.v1 import describe_pb2, residents_pb2
+
+_MOST_FUTURES_AT_ONCE = 16
+
+
+def connect(
+    address: str = "127.0.0.1:50051",
+    *,
+    token: str | None = None,
+    pool: str | None = None,
+    default_device: object = None,
+    timeout: float | None = None,
+) -> Client:
+    """Returns a client of the server at HOST:PORT or unix:PATH. It connects at its first request.
+
+    `pool` pins every request. `default_device` places new tensors and modules, and calls that
+    nothing else places. `timeout` is in seconds, for each request. `token` is a bearer token.
+    """
+    return Client(Transport(address, token, timeout), pool, default_device)
+
+
+class Client:
+    """Made by `connect`. Thread-safe. `pool` and `default_device` may be changed."""
+
+    def __init__(self, transport: Transport, pool: str | None, default_device: object) -> None:
+        self.pool = pool
+        self.default_device = default_device
+        self._transport = transport
+        self._lease = Lease(transport)
+        self._executor = ThreadPoolExecutor(_MOST_FUTURES_AT_ONCE, "lossd")
+        weakref.finalize(self, self._lease.drop)
+
+    def close(self) -> None:
+        """Waits for the futures, frees the unnamed tensors, and disconnects."""
+        if self._transport.is_own_process():
+            self._executor.shutdown()
+        self._lease.release()
+        self._transport.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def describe(self) -> ServerInfo:
+        """The server's devices, pools and ops."""
+        request = describe_pb2.DescribeRequest()
+        return decode_info(
+            self._transport.unary("Describe", request, describe_pb2.DescribeResponse)
+        )
+
+    def compute(
+        self,
+        op: str,
+        arguments: Mapping[str, object],
+        options: Mapping[str, object] | None = None,
+        *,
+        wrt: Sequence[str] = (),
+        grad_output: object = None,
+        device: object = None,
+        pool: str | None = None,
+        on_mismatch: OnMismatch = "error",
+        keep: str | bool | None = None,
+        replace: bool = False,
+        gradients_only: bool = False,
+    ) -> Result:
+        """Runs one op.
+
+        An argument is an array of any layout or byte order, a list, a Resident, or one of those in
+        `lossd.on`; None leaves it out. `wrt` names the arguments whose gradients are wanted, for a
+        `grad_output` that is ones by default. `keep` leaves the output on the server, under that
+        name or, for True, unnamed; `replace` lets it take a name that is in use.
+        """
+        call = Call(
+            op,
+            arguments,
+            options,
+            wrt=wrt,
+            grad_output=grad_output,
+            device=device,
+            on_mismatch=on_mismatch,
+            keep=keep,
+            replace=replace,
+            gradients_only=gradients_only,
+        )
+        return self._request([call], pool, snapshot=False).send(self._transport, self._resident)[0]
+
+    def compute_all(
+        self, calls: Sequence[Call], *, pool: str | None = None
+    ) -> builtins.list[Result]:
+        """Runs independent calls in one request, which succeeds or fails whole."""
+        return self._request(calls, pool, snapshot=False).send(self._transport, self._resident)
+
+    def compute_async(
+        self,
+        op: str,
+        arguments: Mapping[str, object],
+        options: Mapping[str, object] | None = None,
+        *,
+        pool: str | None = None,
+        **keywords: Any,
+    ) -> Future[Result]:
+        """`compute`, as a future. The arrays are copied, so they may be changed at once."""
+        request = self._request([Call(op, arguments, options, **keywords)], pool, snapshot=True)
+        return self._executor.submit(lambda: request.send(self._transport, self._resident)[0])
+
+    def compute_all_async(
+        self, calls: Sequence[Call], *, pool: str | None = None
+    ) -> Future[builtins.list[Result]]:
+        """`compute_all`, as a future."""
+        request = self._request(calls, pool, snapshot=True)
+        return self._executor.submit(request.send, self._transport, self._resident)
+
+    def put(
+        self,
+        name: str | None,
+        values: object,
+        *,
+        device: object = None,
+        pool: str | None = None,
+        origin: str = "",
+        replace: bool = False,
+    ) -> Resident:
+        """Uploads a tensor. With no name, it is freed when this client closes or dies."""
+        placed = on(device, values, origin=origin)
+        array = _wire.to_array("values", placed.value)
+        message = residents_pb2.PutTensorStreamRequest()
+        request = message.header
+        request.naming.CopyFrom(self._naming(name, placed.origin, replace))
+        request.placement.CopyFrom(self._placement(placed.device, pool))
+        streamed = array.nbytes > MAX_UNARY_BYTES
+        _wire.encode_tensor(array, request.tensor, streamed=streamed)
+        if streamed:
+            response = self._transport.exchange(
+                "PutTensorStream",
+                message,
+                [array],
+                lambda raw, _: residents_pb2.PutTensorStreamResponse.FromString(raw).header,
+            )
+        else:
+            response = self._transport.unary("PutTensor", request, residents_pb2.PutTensorResponse)
+        return self._resident(response.resident)
+
+    def create(
+        self,
+        name: str | None,
+        shape: int | Sequence[int],
+        *,
+        dtype: DTypeLike = "float32",
+        init: str = "zeros",
+        seed: int = 0,
+        device: object = None,
+        pool: str | None = None,
+        origin: str = "",
+        replace: bool = False,
+        **options: float,
+    ) -> Resident:
+        """Makes a tensor on the server. A seed gives the same bits on every device.
+
+        `init` is "zeros", "ones", "constant" (value=), "uniform" (low=, high=) or "normal" (mean=,
+        std=).
+        """
+        request = residents_pb2.CreateTensorRequest(
+            naming=self._naming(name, origin, replace),
+            placement=self._placement(device, pool),
+            dtype=_wire.wire_type("dtype", dtype),
+            shape=_sizes(shape),
+            init=init,
+            options=_wire.encode_options(options),
+            seed=operator.index(seed) % 2**64,
+        )
+        response = self._transport.unary(
+            "CreateTensor", request, residents_pb2.CreateTensorResponse
+        )
+        return self._resident(response.resident)
+
+    def get(self, name: str) -> Resident:
+        """A handle on the tensor that has this name now. `.numpy()` downloads it."""
+        request = residents_pb2.GetTensorRequest(resident=residents_pb2.ResidentRef(name=name))
+        response = self._transport.unary("GetTensor", request, residents_pb2.GetTensorResponse)
+        return self._resident(response.resident)
+
+    def list(self, prefix: str = "") -> builtins.list[Resident]:
+        """The residents whose names start with `prefix`, in order."""
+        request = residents_pb2.ListTensorsRequest(prefix=prefix)
+        residents: builtins.list[Resident] = []
+        while True:
+            page = self._transport.unary("ListTensors", request, residents_pb2.ListTensorsResponse)
+            residents += map(self._resident, page.residents)
+            if not page.next_page_token:
+                return residents
+            request.page_token = page.next_page_token
+
+    def move(self, tensor: str | Resident, device: object) -> Resident:
+        """Resident.move, also by name."""
+        return self._handle(tensor).move(device)
+
+    def replicate(self, tensor: str | Resident, pool: str | None = None) -> Resident:
+        """Resident.replicate, also by name."""
+        return self._handle(tensor).replicate(pool)
+
+    def delete(self, tensor: str | Resident) -> None:
+        """Resident.delete, also by name."""
+        self._handle(tensor).delete()
+
+    def choose_device(self, device: object = None, *, pool: str | None = None) -> str:
+        """The full name of the device that a new tensor would go to."""
+        request = residents_pb2.ChooseDeviceRequest(placement=self._placement(device, pool))
+        response = self._transport.unary(
+            "ChooseDevice", request, residents_pb2.ChooseDeviceResponse
+        )
+        return response.device
+
+    def _request(self, calls: Sequence[Call], pool: str | None, *, snapshot: bool) -> Request:
+        self._transport.check_process()
+        placement = self._placement(None, pool)
+        return Request(calls, placement, self._kinds_of, self._lease.id, snapshot=snapshot)
+
+    @functools.cached_property
+    def _ops(self) -> dict[str, OpInfo]:
+        return self.describe().ops
+
+    def _kinds_of(self, op: str, argument: str) -> set[str]:
+        return self._ops[op].arguments.get(argument, set()) if op in self._ops else set()
+
+    def _placement(self, device: object, pool: str | None) -> residents_pb2.Placement:
+        return residents_pb2.Placement(
+            device=device_name(device),
+            default_device=device_name(self.default_device),
+            pool=pool or self.pool or "",
+        )
+
+    def _naming(self, name: str | None, origin: str, replace: bool) -> residents_pb2.Naming:
+        if name is None:
+            return residents_pb2.Naming(lease=self._lease.id(), origin=origin)
+        return residents_pb2.Naming(name=name, origin=origin, replace=replace)
+
+    def _resident(self, proto: residents_pb2.Resident) -> Resident:
+        return Resident(self, self._transport, proto)
+
+    def _handle(self, tensor: str | Resident) -> Resident:
+        return tensor if isinstance(tensor, Resident) else self.get(tensor)
+
+
+def _sizes(shape: Any) -> list[int]:
+    try:
+        sizes = [operator.index(size) for size in (shape if hasattr(shape, "__len__") else [shape])]
+        if all(abs(size) < 2**63 for size in sizes):
+            return sizes
+    except TypeError:
+        pass
+    message = f"'shape' is {shape!r}, but must hold int64 sizes."
+    raise local_error("MALFORMED_TENSOR", ["shape"], message, "write it like (1000, 64).")

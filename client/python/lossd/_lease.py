@@ -1,0 +1,70 @@
+"""Keeps a client's unnamed tensors alive."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import uuid
+from typing import Any
+
+import grpc
+
+from lossd._errors import Error
+from lossd._transport import Transport
+from lossd.v1 import residents_pb2
+
+_RECONNECT_SECONDS = 0.2
+_RELEASE_SECONDS = 2.0
+
+
+class Lease:
+    """Holds a call open. gRPC's own threads keep that alive, so a busy interpreter cannot end it."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._id = uuid.uuid4().hex
+        self._lock = threading.RLock()  # The garbage collector may call drop() at any moment.
+        self._dropped = threading.Event()
+        self._holder: threading.Thread | None = None
+        self._call: Any = None
+
+    def id(self) -> str:
+        """The first call starts to hold, so a client without unnamed tensors has no thread."""
+        self._transport.check_process()
+        with self._lock:
+            if self._holder is None:
+                self._holder = threading.Thread(target=self._hold, name="lossd-lease", daemon=True)
+                self._holder.start()
+        return self._id
+
+    def drop(self) -> None:
+        """Stops holding, so that the lease runs out. Never waits for the server."""
+        if not self._transport.is_own_process():
+            return
+        with self._lock:
+            self._dropped.set()
+            if self._call is not None:
+                self._call.cancel()
+
+    def release(self) -> None:
+        """Frees the tensors now, if the server can be reached."""
+        held = self._holder is not None and not self._dropped.is_set()
+        self.drop()
+        if held and self._transport.is_own_process():
+            request = residents_pb2.ReleaseLeaseRequest(lease=self._id)
+            with contextlib.suppress(Error):
+                self._transport.unary(
+                    "ReleaseLease", request, residents_pb2.ReleaseLeaseResponse, _RELEASE_SECONDS
+                )
+
+    def _hold(self) -> None:
+        request = residents_pb2.HoldLeaseRequest(lease=self._id)
+        while True:
+            with self._lock:
+                if self._dropped.is_set():
+                    return
+                self._call = self._transport.hold("HoldLease", request)
+            with contextlib.suppress(grpc.RpcError):
+                for _ in self._call:
+                    pass
+            self._dropped.wait(_RECONNECT_SECONDS)

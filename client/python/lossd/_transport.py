@@ -1,0 +1,151 @@
+"""A channel, and the mechanics of each kind of RPC on it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from lossd._errors import from_rpc_error, local_error
+from lossd._wire import Array, bytes_of
+
+# Tensors of more bytes than this, in all, are streamed.
+MAX_UNARY_BYTES = 1 << 20
+
+_CHUNK_BYTES = 1 << 20
+_CHUNK_TAG = 2 << 3 | 2  # Every stream message has `bytes chunk = 2`.
+_SERVICE = "/lossd.v1.LossdService/"
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # Notices a server whose machine has gone, and finds one that is back within a second.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+
+M = TypeVar("M", bound=Message)
+R = TypeVar("R")
+
+_open_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
+
+
+class Transport:
+    """Thread-safe. Every failure is a lossd.Error."""
+
+    def __init__(self, address: str, token: str | None, timeout: float | None) -> None:
+        for other in list(_open_transports):
+            other.check_process()
+        self.address = address
+        self._timeout = timeout
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._process = os.getpid()
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        _open_transports.add(self)
+
+    def close(self) -> None:
+        if self.is_own_process():
+            _open_transports.discard(self)
+            self._channel.close()
+
+    def is_own_process(self) -> bool:
+        return os.getpid() == self._process
+
+    def check_process(self) -> None:
+        if not self.is_own_process():
+            raise RuntimeError(
+                "This process was forked while a lossd client was open, and gRPC can hang after a "
+                'fork. Start it with the "spawn" method, or connect only after the fork.'
+            )
+
+    def unary(
+        self, method: str, request: Message, response_type: type[M], timeout: float | None = None
+    ) -> M:
+        with self._translated():
+            call: Any = self._channel.unary_unary(_SERVICE + method)
+            raw = call(request.SerializeToString(), timeout or self._timeout, self._metadata)
+        return response_type.FromString(raw)
+
+    def exchange(
+        self,
+        method: str,
+        header: Message,
+        arrays: Sequence[Array],
+        decode: Callable[[bytes, list[Array]], R],
+    ) -> R:
+        """Sends a header and the bytes of `arrays`.
+
+        `decode` gets the response's header, and lists the arrays that its chunks are to fill.
+        """
+        with self._translated():
+            call: Any = self._channel.stream_stream(_SERVICE + method)
+            responses = call(_messages(header, arrays), self._timeout, self._metadata)
+            try:
+                pending: list[Array] = []
+                result = decode(next(responses, b""), pending)
+                self._fill(pending, responses)
+            finally:
+                responses.cancel()  # Only matters if this was interrupted.
+        return result
+
+    def hold(self, method: str, request: Message) -> Any:
+        """Starts a call that stays open, and waits for the server if it is away."""
+        call: Any = self._channel.unary_stream(_SERVICE + method)
+        return call(request.SerializeToString(), metadata=self._metadata, wait_for_ready=True)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        self.check_process()
+        if self not in _open_transports:
+            raise RuntimeError("This lossd client is closed. Call lossd.connect for a new one.")
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise from_rpc_error(failure, self.address) from None
+
+    def _fill(self, arrays: list[Array], messages: Iterator[bytes]) -> None:
+        targets = [bytes_of(array) for array in reversed(arrays) if array.size]
+        surplus = False
+        for message in messages:
+            chunk = _chunk_of(message)
+            while chunk and targets:
+                target = targets.pop()
+                count = min(len(chunk), len(target))
+                target[:count] = chunk[:count]
+                chunk = chunk[count:]
+                if count < len(target):
+                    targets.append(target[count:])
+            surplus |= len(chunk) > 0
+        if targets or surplus:
+            raise local_error("INTERNAL", [], f"the response from {self.address} is malformed.", "")
+
+
+# Chunks are framed by hand, because a Protobuf message would copy each of them twice more.
+
+
+def _messages(header: Message, arrays: Sequence[Array]) -> Iterator[bytes]:
+    yield header.SerializeToString()
+    for array in arrays:
+        data = bytes_of(array)
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            yield b"".join((_chunk_prefix(len(chunk)), chunk))
+
+
+def _chunk_prefix(length: int) -> bytes:
+    prefix = [_CHUNK_TAG]
+    while length >= 0x80:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*prefix, length])
+
+
+def _chunk_of(message: bytes) -> memoryview:
+    last_of_length = 1
+    while message[last_of_length] >= 0x80:
+        last_of_length += 1
+    return memoryview(message)[last_of_length + 1 :]

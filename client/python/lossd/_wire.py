@@ -1,0 +1,131 @@
+"""Between Python's values and the wire's tensors and options."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from lossd._errors import local_error
+from lossd.v1 import tensor_pb2
+
+Array = NDArray[Any]
+
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+
+_WIRE_TYPES: dict[np.dtype[Any], tensor_pb2.DType.ValueType] = {
+    np.dtype(name.removeprefix("D_TYPE_").lower()): number
+    for name, number in tensor_pb2.DType.items()
+    if number != tensor_pb2.D_TYPE_UNSPECIFIED
+}
+_NUMPY_TYPES = {number: dtype for dtype, number in _WIRE_TYPES.items()}
+_INT64 = np.iinfo(np.int64)
+
+
+def wire_type(name: str, dtype: DTypeLike) -> tensor_pb2.DType.ValueType:
+    try:
+        return _WIRE_TYPES[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        raise local_error(
+            "DTYPE_MISMATCH",
+            [name],
+            f"'{name}' is {dtype}, which lossd lacks.",
+            "use float32, bfloat16, float16, float64, an integer type or bool.",
+        ) from None
+
+
+def numpy_type(dtype: tensor_pb2.DType.ValueType) -> np.dtype[Any]:
+    return _NUMPY_TYPES[dtype]
+
+
+def is_untyped(value: object) -> bool:
+    """Whether `value` is Python numbers, which have no dtype of their own."""
+    while isinstance(value, (list, tuple, range)):
+        if len(value) == 0:
+            return True
+        value = value[0]
+    return type(value) in (bool, int, float)
+
+
+def to_array(name: str, value: object) -> Array:
+    """A C-contiguous array in native byte order. Python's floats become float32."""
+    if np.ma.isMaskedArray(value):
+        message = f"'{name}' is a masked array, whose mask would be lost."
+        raise local_error("MALFORMED_TENSOR", [name], message, "call .filled() on it.")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as cause:
+        raise local_error(
+            "MALFORMED_TENSOR",
+            [name],
+            f"'{name}' cannot be made an array: {cause}",
+            "pass an array, or lists of equal lengths; for PyTorch's tensors, use lossd.torch.",
+        ) from None
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    if dtype == np.float64 and is_untyped(value):
+        dtype = np.dtype(np.float32)
+    wire_type(name, dtype)
+    return np.asarray(array, dtype=dtype, order="C")
+
+
+def bytes_of(array: Array) -> memoryview:
+    """A view of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def encode_tensor(array: Array, proto: tensor_pb2.Tensor, *, streamed: bool) -> None:
+    proto.dtype = _WIRE_TYPES[array.dtype]
+    proto.shape.extend(array.shape)
+    if streamed:
+        proto.streamed = True
+    else:
+        proto.data = array.tobytes()
+
+
+def decode_tensor(proto: tensor_pb2.Tensor, pending: list[Array]) -> Array:
+    """A writable array. A streamed one is added to `pending`, for its bytes have yet to arrive."""
+    array = empty(proto.dtype, proto.shape)
+    if proto.streamed:
+        pending.append(array)
+    else:
+        bytes_of(array)[:] = proto.data
+    return array
+
+
+def empty(dtype: tensor_pb2.DType.ValueType, shape: Iterable[int]) -> Array:
+    return np.empty(tuple(shape), _NUMPY_TYPES[dtype])
+
+
+def encode_options(options: Mapping[str, object]) -> dict[str, tensor_pb2.Value]:
+    return {name: _encode_value(name, value) for name, value in options.items()}
+
+
+def _encode_value(name: str, value: Any) -> tensor_pb2.Value:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if value is None:
+        return tensor_pb2.Value()
+    if isinstance(value, bool):
+        return tensor_pb2.Value(bool_value=value)
+    if isinstance(value, str):
+        return tensor_pb2.Value(string_value=value)
+    if isinstance(value, numbers.Integral):
+        if _INT64.min <= int(value) <= _INT64.max:
+            return tensor_pb2.Value(int_value=int(value))
+    elif isinstance(value, numbers.Real):
+        return tensor_pb2.Value(float_value=float(value))
+    raise local_error(
+        "INVALID_OPTION",
+        [name],
+        f"'{name}' is this {type(value).__name__}, which no option takes: {repr(value)[:60]}",
+        "pass a bool, an int64, a float, a string or None; tensors go among the arguments.",
+    )
+
+
+def decode_value(proto: tensor_pb2.Value) -> object:
+    kind = proto.WhichOneof("kind")
+    return getattr(proto, kind) if kind else None
