@@ -1,0 +1,137 @@
+"""Times lossd's engine beside eager and compiled PyTorch, on equal threads, and prints a table."""
+
+import argparse
+import functools
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from workloads import WORKLOADS, Tensors, Workload
+
+# Runs that many times, and returns the seconds of each.
+Timer = Callable[[int], list[float]]
+
+TURN_SECONDS = 0.25
+# Long enough for PyTorch's idle threads to stop spinning.
+PAUSE_SECONDS = 0.05
+
+
+def pytorch_step(workload: Workload, tensors: Tensors, *, compiled: bool) -> Callable[[], Tensors]:
+    function = functools.partial(getattr(torch.nn.functional, workload.op), **workload.options)
+    forward = torch.compile(lambda inputs: function(**inputs), dynamic=False, disable=not compiled)
+    inputs = {
+        name: tensor.detach().requires_grad_(name in workload.wrt)
+        for name, tensor in tensors.items()
+    }
+    grad_output = inputs.pop("grad_output", None)
+    leaves = [inputs[name] for name in workload.wrt]
+
+    def step() -> Tensors:
+        output = forward(inputs)
+        grads = torch.autograd.grad(output, leaves, grad_output) if leaves else ()
+        return {"output": output, **dict(zip(workload.wrt, grads, strict=True))}
+
+    return step
+
+
+def timer_of(step: Callable[[], Tensors]) -> Timer:
+    def once() -> float:
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+
+    return lambda count: [once() for _ in range(count)]
+
+
+@contextmanager
+def engine(
+    workload: Workload, tensors: Tensors, args: argparse.Namespace
+) -> Iterator[tuple[Timer, Tensors]]:
+    """The engine's timer, in a process of its own, and its results."""
+    spec = {"op": workload.op, "options": workload.options, "wrt": workload.wrt}
+    spec_text = json.dumps({**spec, "threads": args.threads, "isa": args.isa})
+    with tempfile.TemporaryDirectory() as folder:
+        arguments, results = Path(folder, "arguments"), Path(folder, "results")
+        save_file(tensors, arguments)
+        command = [args.timer, spec_text, arguments, results]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+
+            def ask(count: int) -> list[float]:
+                assert process.stdout is not None
+                print(count, file=process.stdin, flush=True)
+                return list(json.loads(process.stdout.readline()))
+
+            ask(0)  # Waits until the results are written.
+            yield ask, load_file(results)
+
+
+def check_agreement(ours: Tensors, theirs: Tensors) -> None:
+    """A fast wrong answer must not count."""
+    for name, expected in theirs.items():
+        tolerance = 2e-2 if expected.dtype == torch.bfloat16 else 1e-4
+        error = (ours[name].float() - expected.float()).abs().max()
+        if not error <= tolerance * expected.abs().max():
+            raise SystemExit(f"lossd and PyTorch disagree on '{name}' by {error}")
+
+
+def median_seconds(timers: list[Timer], turns: int) -> list[float]:
+    """The timers take turns, so that a slow spell of the machine falls on all of them."""
+    counts = [max(3, round(TURN_SECONDS / min(timer(3)))) for timer in timers]
+    samples: list[list[float]] = [[] for _ in timers]
+    for _ in range(turns):
+        for timer, count, seconds in zip(timers, counts, samples, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            seconds += timer(count)
+    return [statistics.median(seconds) for seconds in samples]
+
+
+def measure(workload: Workload, args: argparse.Namespace) -> str:
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    tensors = workload.make()
+    eager = pytorch_step(workload, tensors, compiled=False)
+    compiled = pytorch_step(workload, tensors, compiled=True)
+    with engine(workload, tensors, args) as (timer, results):
+        check_agreement(results, eager())
+        seconds = median_seconds([timer, timer_of(eager), timer_of(compiled)], args.turns)
+    ratio = min(seconds[1:]) / seconds[0]
+    target = ""
+    if workload.target is not None:
+        target = f"{workload.target:g}x" + ("" if ratio >= workload.target else ", missed")
+    cells = [workload.name, *(f"{1000 * s:.2f}" for s in seconds), f"{ratio:.2f}x", target]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--timer", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--isa", default="auto", help="lossd's instruction set")
+    parser.add_argument("--turns", type=int, default=9, help="how often each side is timed")
+    parser.add_argument("--only", default="", help="run the workloads whose names hold this")
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(
+        f"PyTorch {torch.__version__} ({capability}), lossd ({args.isa}), {args.threads} threads\n"
+    )
+    print("| Work | lossd, ms | Eager, ms | Compiled, ms | Speed-up | Target |")
+    print("| --- | ---: | ---: | ---: | ---: | --- |")
+    for workload in WORKLOADS:
+        if args.only in workload.name:
+            print(measure(workload, args), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+// Times one call through the engine, for compare.py: checks, placement, allocation, kernels, and
+// freeing the results. Its arguments are residents, as PyTorch's are already in memory.
+//
+//   engine_timer CALL_JSON ARGUMENTS.safetensors RESULTS.safetensors
+//
+// It writes one call's results, and then answers each count on standard input with a line of that
+// many times, in seconds.
+
+#include <chrono>
+#include <future>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "common/macros.h"
+#include "common/safetensors.h"
+#include "server/devices/cpu_device.h"
+#include "server/engine/computation.h"
+#include "server/engine/residents.h"
+
+namespace lossd::server {
+namespace {
+
+using nlohmann::json;
+
+Value ToValue(const json& value) {
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (value.is_number()) return value.get<double>();
+  return value.get<std::string>();
+}
+
+Result<Call> LoadCall(const Engine& engine, const json& spec, const std::string& path) {
+  Call call = {.op = spec.at("op"), .wrt = spec.at("wrt")};
+  for (const auto& [name, value] : spec.at("options").items()) call.options[name] = ToValue(value);
+  LOSSD_ASSIGN_OR_RETURN(const SharedBytes file, MapFile(path));
+  LOSSD_ASSIGN_OR_RETURN(const TensorMap tensors, ParseSafetensors(file));
+  for (const auto& [name, tensor] : tensors) {
+    LOSSD_ASSIGN_OR_RETURN(
+        NewTensor put, PreparePut(engine, {name}, {}, {tensor.dtype, tensor.shape, tensor.bytes}));
+    LOSSD_RETURN_IF_ERROR(Commit(engine, std::move(put)));
+    const Argument argument = {name, ResidentRef{name}};
+    if (name == kGradOutput) {
+      call.grad_output = argument;
+    } else {
+      call.arguments.push_back(argument);
+    }
+  }
+  return call;
+}
+
+Result<std::vector<CallResult>> Compute(const Engine& engine, const ComputeRequest& request) {
+  LOSSD_ASSIGN_OR_RETURN(Computation computation, Computation::Prepare(engine, request));
+  std::promise<Result<std::vector<CallResult>>> promise;
+  auto future = promise.get_future();
+  std::move(computation).Run([promise = std::move(promise)](auto results) mutable {
+    promise.set_value(std::move(results));
+  });
+  return future.get();
+}
+
+Status SaveResults(const Engine& engine, const ComputeRequest& request, const std::string& path) {
+  LOSSD_ASSIGN_OR_RETURN(const std::vector<CallResult> results, Compute(engine, request));
+  std::vector<DeviceTensor> tensors = results[0].gradients;
+  tensors.push_back(*results[0].output);
+  TensorMap saved;
+  for (const auto& [name, dtype, shape, buffer] : tensors) {
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes data,
+                           buffer->device->Download(buffer, 0, buffer->size()));
+    saved[name] = {dtype, shape, data.bytes, data.owner};
+  }
+  return WriteSafetensors(path, saved);
+}
+
+Status Serve(const json& spec, const std::string& arguments_path, const std::string& results_path) {
+  CpuOptions options = {.threads = spec.at("threads"), .memory_limit = int64_t{16} << 30};
+  LOSSD_ASSIGN_OR_RETURN(options.kernels, FindHostKernels(spec.at("isa").get<std::string>()));
+  const auto make = [&](const std::string& name, int) { return MakeCpuDevice(name, options); };
+  LOSSD_ASSIGN_OR_RETURN(const Pools pools, Pools::Make("", "", make));
+  Store store(std::chrono::seconds(1));
+  const Engine engine = {pools, store};
+  ComputeRequest request;
+  LOSSD_ASSIGN_OR_RETURN(request.calls.emplace_back(), LoadCall(engine, spec, arguments_path));
+  LOSSD_RETURN_IF_ERROR(SaveResults(engine, request, results_path));
+
+  for (int count = 0; std::cin >> count;) {
+    std::vector<double> seconds;
+    while (std::ssize(seconds) < count) {
+      const auto start = std::chrono::steady_clock::now();
+      LOSSD_RETURN_IF_ERROR(Compute(engine, request));
+      seconds.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    std::cout << json(seconds) << '\n' << std::flush;
+  }
+  return Ok{};
+}
+
+}  // namespace
+}  // namespace lossd::server
+
+int main(int argc, char** argv) {
+  if (argc != 4) {
+    std::cerr << "engine_timer is run by scripts/bench.\n";
+    return EXIT_FAILURE;
+  }
+  const lossd::Status status =
+      lossd::server::Serve(nlohmann::json::parse(argv[1]), argv[2], argv[3]);
+  if (!status.ok()) std::cerr << status.error().Message() << '\n';
+  return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,110 @@
+"""What the benchmark times. Both sides get the same tensors and options."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    op: str  # In lossd, and in torch.nn.functional.
+    make: Callable[[], Tensors]  # May include "grad_output".
+    options: dict[str, object] = field(default_factory=dict)
+    wrt: tuple[str, ...] = ()
+    target: float | None = None  # The speed-up that lossd promises.
+
+
+def labelled(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Tensors]:
+    return lambda: {
+        "input": torch.randn(shape).to(dtype),
+        "target": torch.randint(shape[1], shape[:1] + shape[2:]),
+    }
+
+
+def distributions(*shape: int) -> Callable[[], Tensors]:
+    return lambda: {
+        "input": torch.randn(shape).log_softmax(1),
+        "target": torch.randn(shape).softmax(1),
+    }
+
+
+def bags() -> Tensors:
+    return {
+        "input": torch.randint(1_000_000, (4096 * 20,)),
+        "weight": torch.randn(1_000_000, 128),
+        "offsets": torch.arange(4096) * 20,
+    }
+
+
+def layer(rows: int, inputs: int, outputs: int, *, backward: bool = False) -> Callable[[], Tensors]:
+    return lambda: {
+        "input": torch.randn(rows, inputs),
+        "weight": torch.randn(outputs, inputs) / inputs**0.5,
+        "bias": torch.randn(outputs),
+        **({"grad_output": torch.randn(rows, outputs)} if backward else {}),
+    }
+
+
+WORKLOADS = [
+    Workload(
+        "cross_entropy with gradient, 512 x 32,000",
+        "cross_entropy",
+        labelled(512, 32_000),
+        wrt=("input",),
+        target=4,
+    ),
+    Workload(
+        "kl_div with gradient, 512 x 32,000",
+        "kl_div",
+        distributions(512, 32_000),
+        {"reduction": "batchmean"},
+        wrt=("input",),
+        target=4,
+    ),
+    Workload(
+        "embedding_bag, 1M x 128, 4,096 bags of 20",
+        "embedding_bag",
+        bags,
+        {"mode": "sum"},
+        target=0.9,
+    ),
+    Workload("linear, 512 x 768 x 3,072", "linear", layer(512, 768, 3072), target=0.9),
+    Workload(
+        "linear with gradients, 512 x 768 x 3,072",
+        "linear",
+        layer(512, 768, 3072, backward=True),
+        wrt=("input", "weight", "bias"),
+        target=0.9,
+    ),
+    Workload("linear, 512 x 768 x 50,257", "linear", layer(512, 768, 50_257), target=0.9),
+    Workload("linear, 8 x 768 x 50,257", "linear", layer(8, 768, 50_257)),
+    Workload(
+        "cross_entropy with gradient and smoothing, 512 x 32,000",
+        "cross_entropy",
+        labelled(512, 32_000),
+        {"label_smoothing": 0.1},
+        wrt=("input",),
+    ),
+    Workload(
+        "cross_entropy with gradient, bfloat16, 512 x 32,000",
+        "cross_entropy",
+        labelled(512, 32_000, dtype=torch.bfloat16),
+        wrt=("input",),
+    ),
+    Workload(
+        "cross_entropy with gradient, 65,536 x 10",
+        "cross_entropy",
+        labelled(65_536, 10),
+        wrt=("input",),
+    ),
+    Workload(
+        "cross_entropy with gradient, 8 x 21 x 256 x 256",
+        "cross_entropy",
+        labelled(8, 21, 256, 256),
+        wrt=("input",),
+    ),
+]

@@ -1,0 +1,16 @@
+# shellcheck shell=bash
+# What the scripts share. Sourcing it moves to the top of the checkout.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Outside the checkout, so that a second checkout does not download PyTorch again.
+cache_dir=${LOSSD_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/lossd}
+venv=$cache_dir/venv
+
+export PATH=$venv/bin:$PATH
+export PYTHONPATH=$PWD/client/python
+# Lets checkouts in different folders share one compiler cache.
+export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+
+say() { printf '==> %s\n' "$*" >&2; }

@@ -1,0 +1,80 @@
+"""Runs clang-tidy on every source of a finished Ninja build, except those that passed as they are.
+
+Usage: tidy.py BUILD_DIR CACHE_DIR
+"""
+
+import functools
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TIDY = "clang-tidy-19"
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@functools.cache
+def digest_of(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def inputs_by_object(build: Path) -> dict[str, list[Path]]:
+    """Every file that the compiler read for each object, as Ninja recorded it."""
+    inputs = {}
+    for record in output_of("ninja", "-C", build, "-t", "deps").split("\n\n"):
+        heading, *files = record.splitlines() or [""]
+        inputs[heading.partition(":")[0]] = [build / file.strip() for file in files]
+    return inputs
+
+
+def check(source: Path, command: list[str], inputs: list[Path], build: Path, cache: Path) -> bool:
+    configs = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
+    # Without the checkout's path, so that checkouts share the cache.
+    key = hashlib.sha256(" ".join(command).replace(str(ROOT), "").encode())
+    for path in [*inputs, *filter(Path.exists, configs)]:
+        key.update(digest_of(path))
+    passed = cache / key.hexdigest()
+    if passed.exists():
+        return True
+    flags = [flag for flag in command[1 : command.index("-o")] if flag != "-Werror"]
+    result = subprocess.run(
+        [TIDY, "--quiet", source, "--", *flags, "-Wno-unknown-warning-option"],
+        cwd=build,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if result.returncode == 0:
+        passed.touch()
+    else:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    build = Path(sys.argv[1]).resolve()
+    cache = Path(sys.argv[2]) / hashlib.sha256(output_of(TIDY, "--version").encode()).hexdigest()
+    cache.mkdir(parents=True, exist_ok=True)
+    inputs = inputs_by_object(build)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        checks = []
+        for entry in json.loads((build / "compile_commands.json").read_text()):
+            source, command = Path(entry["file"]), shlex.split(entry["command"])
+            if not source.is_relative_to(build):
+                read = inputs[command[command.index("-o") + 1]]
+                checks.append(pool.submit(check, source, command, read, build, cache))
+    failures = sum(not future.result() for future in checks)
+    print(f"clang-tidy: {failures} of {len(checks)} sources have findings")
+    return 1 if failures or not checks else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

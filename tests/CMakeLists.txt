@@ -1,0 +1,21 @@
+find_package(GTest CONFIG REQUIRED)
+
+add_executable(lossd_tests
+  cpp/device_test.cc
+  cpp/engine_test.cc
+  cpp/files_test.cc
+  cpp/math_test.cc
+  cpp/placement_test.cc
+  cpp/same_bits_test.cc
+  cpp/store_test.cc
+  cpp/client_test.cc
+  support/opaque_device.cc
+  support/random_calls.cc
+  support/test_engine.cc)
+target_link_libraries(lossd_tests PRIVATE
+  lossd_client lossd_files lossd_rpc GTest::gmock GTest::gtest_main)
+add_test(NAME lossd_tests COMMAND lossd_tests)
+
+# Built here so that it is linted. A test builds it again, against an installed lossd.
+add_executable(consumer consumer/main.cc)
+target_link_libraries(consumer PRIVATE lossd::client)

@@ -1,0 +1,83 @@
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "server/devices/host_allocator.h"
+#include "server/devices/thread_team.h"
+#include "tests/support/opaque_device.h"
+
+namespace lossd::server {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+TEST(MemoryBudget, EveryPartOfAReservationComesBack) {
+  const auto budget = std::make_shared<MemoryBudget>("cpu:0", 100);
+  Reservation part;
+  {
+    Reservation whole = *budget->Reserve(100);
+    part = whole.Split(30);
+    part.MarkResident();
+    part.MarkResident();
+    EXPECT_EQ(budget->usage().used, 100);
+  }
+  EXPECT_EQ(budget->usage().used, 30);
+  EXPECT_EQ(budget->usage().resident, 30);
+  part = Reservation();
+  EXPECT_EQ(budget->usage().used, 0);
+  EXPECT_EQ(budget->usage().resident, 0);
+}
+
+TEST(HostAllocator, ReusesBlocksOfSimilarSize) {
+  const auto allocator = std::make_shared<HostAllocator>(64 * kMiB);
+  const void* const first = allocator->Allocate(8 * kMiB + 1).get();
+  EXPECT_EQ(allocator->idle_bytes(), 9 * kMiB);
+  const auto second = allocator->Allocate(8 * kMiB + 5000);
+  EXPECT_EQ(second.get(), first);
+  EXPECT_EQ(allocator->idle_bytes(), 0);
+}
+
+TEST(HostAllocator, GivesUpIdleBlocksToStayUnderItsLimit) {
+  const auto allocator = std::make_shared<HostAllocator>(64 * kMiB);
+  allocator->Allocate(32 * kMiB).reset();
+  allocator->Allocate(8 * kMiB).reset();
+  const auto large = allocator->Allocate(48 * kMiB);
+  EXPECT_EQ(allocator->idle_bytes(), 8 * kMiB);
+}
+
+TEST(HostAllocator, GivesNullForWhatTheSystemCannotMap) {
+  EXPECT_EQ(std::make_shared<HostAllocator>(kTooLarge)->Allocate(int64_t{1} << 60), nullptr);
+}
+
+TEST(ThreadTeam, RunsEachTaskOnceOnAThreadOfItsOwnNumber) {
+  ThreadTeam team(4);
+  for (int round = 0; round < 2000; ++round) {
+    const int count = round % 9;
+    std::vector<std::atomic<int>> runs(count);
+    std::vector<std::atomic<int>> users(std::min(count, team.size()));
+    team.Run(count, [&](int64_t index, int thread) {
+      EXPECT_EQ(++users.at(thread), 1);
+      std::this_thread::yield();
+      ++runs.at(index);
+      --users.at(thread);
+    });
+    for (const auto& run : runs) ASSERT_EQ(run, 1);
+  }
+}
+
+// The other tests lean on these two.
+TEST(OpaqueDeviceDeathTest, CatchesTheHostTouchingItsMemoryAndAWritePastTheEnd) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  OpaqueDevice device("cpu:0", {});
+  BufferPtr buffer = *device.ReserveAndAllocate(4);
+  EXPECT_DEATH(*static_cast<volatile std::byte*>(buffer->address()) = {}, "");
+  const std::byte bytes[5] = {};
+  EXPECT_DEATH(
+      {
+        if (device.Upload(bytes, *buffer, 0).ok()) buffer.reset();
+      },
+      "");
+}
+
+}  // namespace
+}  // namespace lossd::server

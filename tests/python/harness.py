@@ -1,0 +1,76 @@
+"""Real server processes on loopback, and helpers that the tests share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import lossd
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("LOSSD_BUILD_DIR", ROOT / "build"))
+LOSSD = BUILD / "bin/lossd"
+LOSSCTL = BUILD / "bin/lossctl"
+
+
+class Server:
+    def __init__(self, *flags, listen="127.0.0.1:0"):
+        command = [LOSSD, f"--listen={listen}", *flags]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        line = self.process.stdout.readline()
+        assert line.startswith("listening on "), line
+        self.address = line.removeprefix("listening on ").strip()
+
+    def connect(self, **keywords):
+        return lossd.connect(self.address, **{"timeout": 120, **keywords})
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        """Fails if the server crashed at any time."""
+        self.process.terminate()
+        try:
+            self.process.communicate(timeout=30)
+        finally:
+            self.process.kill()
+        assert self.process.returncode == 0
+
+
+@contextlib.contextmanager
+def refused(reason, *arguments, says=()):
+    """Expects an error that blames exactly `arguments`, gives a fix, and has the words `says`."""
+    with pytest.raises(lossd.Error) as caught:
+        yield caught
+    error = caught.value
+    assert (error.reason, error.arguments) == (reason, list(arguments)), str(error)
+    for words in ["Fix: ", *([says] if isinstance(says, str) else says)]:
+        assert words in str(error)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+
+
+def memory_used(client):
+    return sum(device.memory_used for device in client.describe().devices.values())
+
+
+def run(*command, **keywords):
+    """Returns the standard output of a command that must succeed."""
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, timeout=1200, **keywords
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_python(*words):
+    return run(sys.executable, *words, env={**os.environ, "PYTHONPATH": ROOT / "client/python"})

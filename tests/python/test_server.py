@@ -1,0 +1,67 @@
+"""The server as a program."""
+
+import signal
+import subprocess
+
+import pytest
+
+from harness import BUILD, LOSSD, Server, run
+
+
+@pytest.mark.parametrize(
+    ("flag", "says"),
+    [
+        ("--devices=cuda:0", "no CUDA backend"),
+        ("--devices=gpu0", "cpu:N or cuda:N"),
+        ("--pools=a=cpu:7", "add cpu:7 to --devices"),
+        ("--cpu_isa=mmx", "'scalar'"),
+        ("--cpu_threads=-1", "--cpu_threads"),
+        ("--memory_limit=lots", "256MiB"),
+        ("--lease_grace=0", "--lease_grace"),
+        ("--listen=127.0.0.1", "HOST:PORT"),
+        ("--listen=127.0.0.1:99999", "HOST:PORT"),
+        ("--devcies=cpu:0", "devices"),
+        ("cpu:0", "not a flag"),
+    ],
+)
+def test_a_bad_flag_stops_it_with_the_fix(flag, says):
+    command = [LOSSD, "--listen=127.0.0.1:0", flag]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert says in done.stderr
+
+
+def test_two_servers_cannot_share_a_port(server):
+    done = subprocess.run([LOSSD, f"--listen={server.address}"], capture_output=True, timeout=60)
+    assert done.returncode == 1
+    assert b"cannot listen" in done.stderr
+
+
+def test_help_and_version(client):
+    assert "--cpu_isa=auto" in run(LOSSD, "--help")
+    assert run(LOSSD, "--version").strip() == f"lossd {client.describe().version}"
+
+
+def test_flags_reach_the_devices():
+    flags = "--cpu_isa=scalar", "--cpu_threads=3", "--memory_limit=256MiB"
+    with Server(*flags) as server, server.connect() as client:
+        device = client.describe().devices["cpu:0"]
+    assert (device.description, device.memory_limit) == ("scalar, 3 threads", 256 << 20)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_it_cleanly_while_a_lease_is_held(stop):
+    with Server() as server, server.connect() as client:
+        client.put(None, [1])
+        server.process.send_signal(stop)
+        assert server.process.wait(timeout=30) == 0
+
+
+def test_vector_kernels_define_nothing_that_other_code_could_link_to():
+    """An inline function compiled for AVX-512 could be the copy that every processor runs."""
+    objects = list(BUILD.glob("kernels/CMakeFiles/lossd_kernels_*.dir/cpu/*.o"))
+    assert objects
+    for path in objects:
+        isa = path.parents[1].stem.removeprefix("lossd_kernels_")
+        for line in run("nm", "--demangle", "--defined-only", "--extern-only", path).splitlines():
+            assert f"lossd::kernels::{isa}::" in line

@@ -1,0 +1,92 @@
+#ifndef LOSSD_TESTS_SUPPORT_TEST_ENGINE_H_
+#define LOSSD_TESTS_SUPPORT_TEST_ENGINE_H_
+
+#include <chrono>
+#include <future>
+#include <list>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "server/engine/computation.h"
+#include "server/engine/residents.h"
+#include "tests/support/opaque_device.h"
+
+namespace lossd::server {
+
+// One call's results, on the host.
+struct Answer {
+  std::vector<float> Floats(const std::string& name) const;
+
+  std::map<std::string, std::string> bytes;  // "output", "grad.input", "extra.sum" and so on.
+  std::string device;
+  std::vector<std::string> copied;
+};
+
+// Owns the bytes that inline tensors borrow.
+class Arena {
+ public:
+  template <class T>
+  InlineTensor Make(DType dtype, Shape shape, const std::vector<T>& values) {
+    const ByteSpan bytes = std::as_bytes(std::span(values));
+    return {dtype, std::move(shape), blocks_.emplace_back(bytes.begin(), bytes.end())};
+  }
+  InlineTensor Floats(Shape shape, const std::vector<float>& values) {
+    return Make(DType::kFloat32, std::move(shape), values);
+  }
+  InlineTensor Indices(Shape shape, const std::vector<int64_t>& values) {
+    return Make(DType::kInt64, std::move(shape), values);
+  }
+  InlineTensor Zeros(DType dtype, const Shape& shape) {
+    return Make(dtype, shape, std::vector<char>(ByteCount(dtype, shape)));
+  }
+
+ private:
+  std::list<std::vector<std::byte>> blocks_;
+};
+
+Pools::DeviceMaker CpuDevices(const CpuOptions& options = {});
+Pools::DeviceMaker OpaqueDevices(const CpuOptions& options = {});
+
+// An engine whose requests block.
+class TestEngine {
+ public:
+  explicit TestEngine(const Pools::DeviceMaker& make_device, const std::string& devices = "",
+                      const std::string& pools = "");
+
+  Engine engine() { return {pools_, store_}; }
+  Store& store() { return store_; }
+  Device& device(const std::string& name) { return **pools_.FindDevice(name, ""); }
+  OpaqueDevice& opaque(const std::string& name) {
+    return dynamic_cast<OpaqueDevice&>(device(name));
+  }
+
+  static std::future<Result<std::vector<Answer>>> Start(Computation computation);
+  Result<std::vector<Answer>> Compute(const ComputeRequest& request);
+  Result<Answer> Compute(const Call& call);
+
+  Result<Resident> Put(const Naming& naming, const InlineTensor& tensor,
+                       const Placement& where = {});
+  Result<Resident> Create(const CreateRequest& request);
+  Result<Resident> Move(const std::string& name, const std::string& device);
+  Result<Resident> Replicate(const std::string& name, const std::string& pool);
+  std::string Read(const std::string& name, size_t replica = 0);
+
+ private:
+  const Pools pools_;
+  Store store_{std::chrono::milliseconds(50)};
+};
+
+// The reason of a failure and the arguments at fault, as in "SHAPE_MISMATCH input,target"; or "ok".
+std::string Blame(const Error& error);
+template <class T>
+std::string Blame(const Result<T>& result) {
+  return result.ok() ? "ok" : Blame(result.error());
+}
+
+// Polls for up to ten seconds.
+bool Eventually(const std::function<bool()>& condition);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_TESTS_SUPPORT_TEST_ENGINE_H_
