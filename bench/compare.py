@@ -20,7 +20,7 @@ from workloads import WORKLOADS, Tensors, Workload
 # Runs that many times, and returns the seconds of each.
 Timer = Callable[[int], list[float]]
 
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.1
 # Long enough for PyTorch's idle threads to stop spinning.
 PAUSE_SECONDS = 0.05
 
@@ -84,15 +84,20 @@ def check_agreement(ours: Tensors, theirs: Tensors) -> None:
             raise SystemExit(f"lossd and PyTorch disagree on '{name}' by {error}")
 
 
-def median_seconds(timers: list[Timer], turns: int) -> list[float]:
-    """The timers take turns, so that a slow spell of the machine falls on all of them."""
+def time_in_turns(timers: list[Timer], turns: int) -> list[list[float]]:
+    """Each timer's median in each turn."""
     counts = [max(3, round(TURN_SECONDS / min(timer(3)))) for timer in timers]
-    samples: list[list[float]] = [[] for _ in timers]
+    medians: list[list[float]] = [[] for _ in timers]
     for _ in range(turns):
-        for timer, count, seconds in zip(timers, counts, samples, strict=True):
+        for timer, count, seconds in zip(timers, counts, medians, strict=True):
             time.sleep(PAUSE_SECONDS)
-            seconds += timer(count)
-    return [statistics.median(seconds) for seconds in samples]
+            seconds.append(statistics.median(timer(count)))
+    return medians
+
+
+def speed_up(ours: list[float], theirs: list[float]) -> float:
+    """Compared turn by turn, so that a slow spell of the machine falls on both sides."""
+    return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
 
 
 def measure(workload: Workload, args: argparse.Namespace) -> str:
@@ -103,8 +108,9 @@ def measure(workload: Workload, args: argparse.Namespace) -> str:
     compiled = pytorch_step(workload, tensors, compiled=True)
     with engine(workload, tensors, args) as (timer, results):
         check_agreement(results, eager())
-        seconds = median_seconds([timer, timer_of(eager), timer_of(compiled)], args.turns)
-    ratio = min(seconds[1:]) / seconds[0]
+        times = time_in_turns([timer, timer_of(eager), timer_of(compiled)], args.turns)
+    ratio = min(speed_up(times[0], theirs) for theirs in times[1:])
+    seconds = map(statistics.median, times)
     target = ""
     if workload.target is not None:
         target = f"{workload.target:g}x" + ("" if ratio >= workload.target else ", missed")
@@ -117,7 +123,7 @@ def main() -> None:
     parser.add_argument("--timer", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--isa", default="auto", help="lossd's instruction set")
-    parser.add_argument("--turns", type=int, default=9, help="how often each side is timed")
+    parser.add_argument("--turns", type=int, default=21, help="how often each side is timed")
     parser.add_argument("--only", default="", help="run the workloads whose names hold this")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)

@@ -19,6 +19,7 @@ target_compile_options(lossd_kernels PUBLIC ${exact_math})
 function(lossd_add_isa isa highway_target)
   add_library(lossd_kernels_${isa} OBJECT
     cpu/cross_entropy.cc
+    cpu/cross_entropy_across_rows.cc
     cpu/elementwise_loss.cc
     cpu/generate.cc
     cpu/kernels.cc

@@ -3,6 +3,7 @@
 
 #include "kernels/math/cross_entropy.h"
 
+#include "kernels/cpu/cross_entropy_blocks.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/row_sum.h"
 #include "kernels/math/elements.h"
@@ -104,7 +105,7 @@ class Row {
       ForEachTile(args_.classes, [&](int64_t first, int64_t count) {
         const float* const exps = exps_ + first;
         WriteTile(args_.grad_logits, Classes(first, count), [&](int64_t i, auto vector) {
-          return MasslessGradient(vector.Load(exps + i), scale);
+          return MasslessGradient(vector.Load(exps + i), Floats(scale));
         });
       });
       Store(args_.grad_logits, TargetElement(),
@@ -143,11 +144,11 @@ class Row {
 
   float FinishSpreadMass() {
     const Smoothing smoothing = SmoothingOf(args_);
-    const float maximum = maximum_;
-    const float upstream = upstream_;
-    const float log_sum = Log(exp_sum_);
-    const float scale =
-        args_.grad_logits.data != nullptr ? SoftmaxScale(upstream, TotalMass(), exp_sum_) : 0.0F;
+    const Floats maximum = maximum_;
+    const Floats upstream = upstream_;
+    const Floats log_sum = Log(exp_sum_);
+    const Floats scale =
+        args_.grad_logits.data != nullptr ? SoftmaxScale(upstream_, TotalMass(), exp_sum_) : 0.0F;
     return RowSum(args_.classes, [&](int64_t first, int64_t count) {
       const float* const logits = Logits(first, count);
       const float* const exps = exps_ + first;
@@ -184,6 +185,7 @@ class Row {
 }  // namespace
 
 void RunCrossEntropy(const CrossEntropy& args, Range rows, float* scratch) {
+  if (RowsPerBlock(args) > 0) return RunCrossEntropyAcrossRows(args, rows, scratch);
   int64_t correct = 0;
   for (int64_t index = rows.begin; index < rows.end; ++index) {
     Row row(args, index, scratch);

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "kernels/cpu/cross_entropy_blocks.h"
 #include "kernels/cpu/product_blocks.h"
 #include "kernels/host_kernels.h"
 
@@ -39,7 +40,10 @@ const HostKernels* const* SupportedKernels() {
   return kSupported.data();
 }
 
-int64_t ScratchFloats(const CrossEntropy& args) { return args.classes; }
+int64_t ScratchFloats(const CrossEntropy& args) {
+  const int64_t rows = RowsPerBlock(args);
+  return rows > 0 ? kBlockArrays * args.classes * rows : args.classes;
+}
 
 int64_t ScratchFloats(const Product& args) { return ProductScratchOf(args).end; }
 

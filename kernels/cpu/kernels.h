@@ -8,6 +8,7 @@ namespace lossd::kernels::LOSSD_ISA {
 void RunGenerate(const Generate& args, Range tiles);
 void RunSumTiles(const SumTiles& args, Range tiles);
 void RunCrossEntropy(const CrossEntropy& args, Range rows, float* scratch);
+void RunCrossEntropyAcrossRows(const CrossEntropy& args, Range rows, float* scratch);
 void RunElementwiseLoss(const ElementwiseLoss& args, Range tiles);
 void RunProduct(const Product& args, Range rows, Range columns, float* scratch);
 void RunGather(const Gather& args, Range positions);

@@ -8,7 +8,7 @@
 namespace lossd::kernels::LOSSD_ISA {
 namespace {
 
-constexpr int64_t kRowsAhead = 12;
+constexpr int64_t kRowsAhead = 16;
 
 // Columns [first, first + count) of a row-major array's row.
 LOSSD_INLINE Slice PartOfRow(int64_t row, int64_t width, Slice columns) {
@@ -64,6 +64,44 @@ class Accumulator {
 // Positions travel through float lanes as bits, which no operation here changes.
 float* WinnersAt(const BagTrace& trace, int64_t element) {
   return trace.winners != nullptr ? reinterpret_cast<float*>(trace.winners + element) : nullptr;
+}
+
+// The common case, a sum or mean of float32, with the sums in registers. Fewer instructions for
+// each row let the processor wait for more rows at once.
+template <int kVectors>
+void SumInRegisters(const Bag& args, int64_t bag, float size, int64_t first_column) {
+  const Lookup lookup = args.lookup;
+  const FloatsIn weights = args.sample_weights;
+  const float* const table = static_cast<const float*>(lookup.table.data) + first_column;
+  Floats sums[kVectors];
+  for (Floats& sum : sums) sum = 0.0F;
+  const int64_t end = BagStart(args, bag + 1);
+  for (int64_t position = BagStart(args, bag); position < end; ++position) {
+    // One line is enough to start the page walk, which is the long part.
+    PrefetchToL2(table +
+                 lookup.rows[Least(position + kRowsAhead, lookup.count - 1)] * lookup.width);
+    if (lookup.rows[position] == lookup.padding_row) continue;
+    const float* const row = table + lookup.rows[position] * lookup.width;
+    const Floats weight = LoadWeight(weights, position);
+    for (int v = 0; v < kVectors; ++v) {
+      sums[v] = Fma(WholeVector::Load(row + v * kLanes), weight, sums[v]);
+    }
+  }
+  const bool divide = args.mode == BagMode::kMean && size > 0.0F;
+  TileWriter writer(args.out, PartOfRow(bag, lookup.width, {first_column, kVectors * kLanes}));
+  for (int v = 0; v < kVectors; ++v) {
+    WholeVector::Store(Canonical(divide ? sums[v] / size : sums[v]), writer.data() + v * kLanes);
+  }
+}
+
+// Returns the first column that it left undone.
+template <int kVectors>
+int64_t SumWholeVectors(const Bag& args, int64_t bag, float size, int64_t column) {
+  for (; column + kVectors * kLanes <= args.lookup.width; column += kVectors * kLanes) {
+    SumInRegisters<kVectors>(args, bag, size, column);
+  }
+  if constexpr (kVectors > 1) return SumWholeVectors<kVectors / 2>(args, bag, size, column);
+  return column;
 }
 
 void RunBagTile(const Bag& args, int64_t bag, float size, Slice columns) {
@@ -147,10 +185,13 @@ void RunGather(const Gather& args, Range positions) {
 }
 
 void RunBag(const Bag& args, Range bags) {
+  const bool plain_sum = args.mode != BagMode::kMax && args.lookup.table.type == DType::kFloat32;
   for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
     const float size = TraceBag(args, bag);
-    ForEachTile(args.lookup.width,
-                [&](int64_t first, int64_t count) { RunBagTile(args, bag, size, {first, count}); });
+    const int64_t done = plain_sum ? SumWholeVectors<8>(args, bag, size, 0) : 0;
+    ForEachTile(args.lookup.width - done, [&](int64_t first, int64_t count) {
+      RunBagTile(args, bag, size, {done + first, count});
+    });
   }
 }
 

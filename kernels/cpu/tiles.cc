@@ -16,7 +16,11 @@ int64_t VectorPart(Slice slice) { return slice.stride == 1 ? slice.count / kLane
 void Widen(FloatsIn in, Slice slice, float* to) {
   const int64_t whole = VectorPart(slice);
   int64_t i = 0;
-  if (in.type == DType::kBfloat16) {
+  if (in.type == DType::kFloat32) {
+    const auto* from = static_cast<const float*>(in.data) + slice.start;
+    for (; i < whole; i += kLanes) WholeVector::Store(WholeVector::Load(from + i), to + i);
+    for (; i < slice.count; ++i) to[i] = from[i * slice.stride];
+  } else if (in.type == DType::kBfloat16) {
     const auto* from = static_cast<const uint16_t*>(in.data) + slice.start;
     for (; i < whole; i += kLanes) {
       const Bits bits = hn::PromoteTo(BitsTag(), hn::LoadU(HalfBitsTag(), from + i));
@@ -34,7 +38,11 @@ void Widen(FloatsIn in, Slice slice, float* to) {
 void Narrow(const float* from, FloatsOut out, Slice slice) {
   const int64_t whole = VectorPart(slice);
   int64_t i = 0;
-  if (out.type == DType::kBfloat16) {
+  if (out.type == DType::kFloat32) {
+    auto* to = static_cast<float*>(out.data) + slice.start;
+    for (; i < whole; i += kLanes) WholeVector::Store(WholeVector::Load(from + i), to + i);
+    for (; i < slice.count; ++i) to[i * slice.stride] = from[i];
+  } else if (out.type == DType::kBfloat16) {
     auto* to = static_cast<uint16_t*>(out.data) + slice.start;
     for (; i < whole; i += kLanes) {
       // Highway's own demotion to bfloat16 truncates.

@@ -18,6 +18,7 @@ struct Slice {
 };
 
 void Widen(FloatsIn in, Slice slice, float* to);
+// The values must be canonical.
 void Narrow(const float* from, FloatsOut out, Slice slice);
 
 LOSSD_INLINE bool IsPlain(DType type, Slice slice) {

@@ -41,28 +41,29 @@ LOSSD_INLINE V ClassMass(V probability, V weight, Smoothing smoothing) {
 }
 
 template <class V>
-LOSSD_INLINE V Surprise(V logit, float maximum, float log_sum) {
-  return V(log_sum) - (logit - V(maximum));
+LOSSD_INLINE V Surprise(V logit, V maximum, V log_sum) {
+  return log_sum - (logit - maximum);
 }
 
-LOSSD_INLINE float SoftmaxScale(float upstream, float total_mass, float exp_sum) {
+template <class V>
+LOSSD_INLINE V SoftmaxScale(V upstream, V total_mass, V exp_sum) {
   return upstream * total_mass / exp_sum;
 }
 
 // The logit gradient of a class that has no mass, in the short cut.
 template <class V>
-LOSSD_INLINE V MasslessGradient(V exp, float softmax_scale) {
-  return exp * V(softmax_scale);
+LOSSD_INLINE V MasslessGradient(V exp, V softmax_scale) {
+  return exp * softmax_scale;
 }
 
 template <class V>
-LOSSD_INLINE V LogitGradient(V exp, V mass, float softmax_scale, float upstream) {
-  return Fma(exp, V(softmax_scale), mass * V(-upstream));
+LOSSD_INLINE V LogitGradient(V exp, V mass, V softmax_scale, V upstream) {
+  return Fma(exp, softmax_scale, mass * (upstream * V(-1.0F)));
 }
 
 template <class V>
-LOSSD_INLINE V ProbabilityGradient(V surprise, V weight, Smoothing smoothing, float upstream) {
-  return Weigh(weight * V(smoothing.kept * upstream), surprise);
+LOSSD_INLINE V ProbabilityGradient(V surprise, V weight, Smoothing smoothing, V upstream) {
+  return Weigh(weight * (V(smoothing.kept) * upstream), surprise);
 }
 
 }  // namespace lossd::kernels

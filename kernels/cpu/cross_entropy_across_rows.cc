@@ -1,0 +1,172 @@
+// Cross entropy with a row in each lane, for few classes, and for classes that lie far apart, as an
+// image's do. A block of rows is copied to scratch as [class][row], and its gradients replace it.
+
+#include "kernels/cpu/cross_entropy_blocks.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/tiles.h"
+#include "kernels/math/cross_entropy.h"
+#include "kernels/math/elements.h"
+#include "kernels/math/exp_log.h"
+
+namespace lossd::kernels::LOSSD_ISA {
+namespace {
+
+constexpr float kIgnored = -1.0F;
+
+// A row sum of at most one tile, in every lane. The accumulators that it lacks would be +0.
+template <class Term>
+LOSSD_INLINE Floats SumOverClasses(int64_t classes, Term term) {
+  Floats sums[kSumLanes];
+  sums[0] = 0.0F;
+  for (int64_t c = 0; c < classes; ++c) {
+    Floats& sum = sums[c % kSumLanes];
+    sum = (c < kSumLanes ? Floats(0.0F) : sum) + term(c);
+  }
+  int64_t used = Least(classes, kSumLanes);
+  for (int64_t half = kSumLanes / 2; half > 0; half /= 2) {
+    for (int64_t i = half; i < used; ++i) sums[i - half] = sums[i - half] + sums[i];
+    used = Least(used, half);
+  }
+  return sums[0];
+}
+
+class Block {
+ public:
+  // The rows must lie at equal strides.
+  Block(const CrossEntropy& args, Range rows, float* scratch)
+      : args_(args),
+        first_row_(rows.begin),
+        count_(rows.end - rows.begin),
+        pitch_(RowsPerBlock(args)),
+        logits_(scratch),
+        probabilities_(scratch + args.classes * pitch_) {}
+
+  // Returns the number of correct rows.
+  int64_t Run() {
+    Read();
+    ForEachVector(count_, [&](int64_t i, auto vector) { RunLanes(i, vector); });
+    for (int64_t c = 0; c < args_.classes; ++c) {
+      if (args_.grad_logits.data != nullptr) {
+        Narrow(logits_ + c * pitch_, args_.grad_logits, ClassOfRows(c));
+      }
+      if (args_.grad_probabilities.data != nullptr) {
+        Narrow(probabilities_ + c * pitch_, args_.grad_probabilities, ClassOfRows(c));
+      }
+    }
+    return correct_;
+  }
+
+ private:
+  Slice ClassOfRows(int64_t c) const {
+    return {start_ + c * args_.inner, count_, args_.inner == 1 ? args_.classes : 1};
+  }
+
+  void Read() {
+    for (int64_t c = 0; c < args_.classes; ++c) {
+      Widen(args_.logits, ClassOfRows(c), logits_ + c * pitch_);
+      if (args_.targets != nullptr) continue;
+      Widen(args_.probabilities, ClassOfRows(c), probabilities_ + c * pitch_);
+    }
+    const Upstream upstream = args_.upstream;
+    const FloatsIn weights = args_.class_weights;
+    for (int64_t i = 0; i < count_; ++i) upstreams_[i] = Load(upstream, first_row_ + i);
+    for (int64_t i = 0; i < count_; ++i) {
+      const int64_t target = args_.targets != nullptr ? args_.targets[first_row_ + i] : 0;
+      const bool ignored = args_.targets != nullptr && target == args_.ignore_index;
+      targets_[i] = ignored ? kIgnored : static_cast<float>(target);
+      target_weights_[i] = ignored ? 0.0F : LoadWeight(weights, target);
+    }
+  }
+
+  template <class Vector>
+  LOSSD_INLINE void RunLanes(int64_t i, Vector vector) {
+    const int64_t classes = args_.classes;
+    const int64_t pitch = pitch_;
+    float* const logits = logits_ + i;
+    const Floats target = vector.Pad(vector.Load(targets_ + i), kIgnored);
+    const Floats upstream = vector.Load(upstreams_ + i);
+    const Mask ignored = target == kIgnored;
+    const auto logit = [&](int64_t c) LOSSD_LOOP_BODY { return vector.Load(logits + c * pitch); };
+    const auto is_target = [&](int64_t c)
+                               LOSSD_LOOP_BODY { return target == static_cast<float>(c); };
+    const auto finish = [&](Floats value, float* to) LOSSD_LOOP_BODY {
+      vector.Store(Select(ignored, 0.0F, Canonical(value)), to);
+    };
+
+    Floats maximum = -kInfinity;
+    Floats best = 0.0F;
+    Floats target_logit = 0.0F;
+    for (int64_t c = 0; c < classes; ++c) {
+      const Mask larger = logit(c) > maximum;
+      maximum = Select(larger, logit(c), maximum);
+      best = Select(larger, static_cast<float>(c), best);
+      target_logit = Select(is_target(c), logit(c), target_logit);
+    }
+    const Floats exp_sum = SumOverClasses(
+        classes, [&](int64_t c) LOSSD_LOOP_BODY { return exps_[c] = Exp(logit(c) - maximum); });
+    const Floats log_sum = Log(exp_sum);
+    correct_ += static_cast<int64_t>(
+        hn::CountTrue(FloatTag(), Both(best == target, IsNumber(exp_sum)).raw));
+
+    float* const losses = args_.losses + first_row_ + i;
+    if (HasOneMass(args_)) {
+      const Floats mass = vector.Load(target_weights_ + i);
+      const Floats scale = SoftmaxScale(upstream, mass, exp_sum);
+      for (int64_t c = 0; c < classes; ++c) {
+        finish(Select(is_target(c), LogitGradient(exps_[c], mass, scale, upstream),
+                      MasslessGradient(exps_[c], scale)),
+               logits + c * pitch);
+      }
+      return finish(Weigh(mass, Surprise(target_logit, maximum, log_sum)), losses);
+    }
+
+    const Smoothing smoothing = SmoothingOf(args_);
+    float* const probabilities = probabilities_ + i;
+    const auto weight = [&](int64_t c) { return Floats(LoadWeight(args_.class_weights, c)); };
+    const auto mass_of = [&](int64_t c) LOSSD_LOOP_BODY {
+      return ClassMass(args_.targets != nullptr ? Select(is_target(c), 1.0F, 0.0F)
+                                                : vector.Load(probabilities + c * pitch),
+                       weight(c), smoothing);
+    };
+    const Floats scale = SoftmaxScale(upstream, SumOverClasses(classes, mass_of), exp_sum);
+    const Floats loss = SumOverClasses(classes, [&](int64_t c) LOSSD_LOOP_BODY {
+      const Floats mass = mass_of(c);
+      const Floats surprise = Surprise(logit(c), maximum, log_sum);
+      finish(LogitGradient(exps_[c], mass, scale, upstream), logits + c * pitch);
+      if (args_.grad_probabilities.data != nullptr) {
+        finish(ProbabilityGradient(surprise, weight(c), smoothing, upstream),
+               probabilities + c * pitch);
+      }
+      return Weigh(mass, surprise);
+    });
+    finish(loss, losses);
+  }
+
+  Floats exps_[kTile];
+  float targets_[kMaxRowsPerBlock];  // Classes are few enough to be exact as floats.
+  float target_weights_[kMaxRowsPerBlock];
+  float upstreams_[kMaxRowsPerBlock];
+  const CrossEntropy& args_;
+  const int64_t first_row_;
+  const int64_t start_ = RowStart(args_, first_row_);
+  const int64_t count_;
+  const int64_t pitch_;
+  float* const logits_;
+  float* const probabilities_;
+  int64_t correct_ = 0;
+};
+
+}  // namespace
+
+void RunCrossEntropyAcrossRows(const CrossEntropy& args, Range rows, float* scratch) {
+  int64_t correct = 0;
+  for (int64_t first = rows.begin; first < rows.end;) {
+    int64_t end = Least(rows.end, first + RowsPerBlock(args));
+    if (args.inner > 1) end = Least(end, (first / args.inner + 1) * args.inner);
+    correct += Block(args, {first, end}, scratch).Run();
+    first = end;
+  }
+  if (args.correct != nullptr) AddCount(args.correct, correct);
+}
+
+}  // namespace lossd::kernels::LOSSD_ISA
