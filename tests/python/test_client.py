@@ -75,7 +75,8 @@ def test_float64_is_rounded_on_entry_with_one_warning(server):
             client.compute("linear", {"input": [0.5], "weight": [0.5]})
             print(len(caught))
             for _ in range(2):
-                result = client.compute("linear", {"input": np.ones(1), "weight": [0.1]}, wrt="input")
+                arguments = {"input": np.ones(1), "weight": [0.1]}
+                result = client.compute("linear", arguments, wrt="input")
         print(len(caught), caught[0].filename, result.output.dtype, result.grads["input"].dtype)
         print("torch" in sys.modules)
     """

@@ -18,7 +18,7 @@ _RELEASE_SECONDS = 2.0
 
 
 class Lease:
-    """Holds a call open. gRPC's own threads keep that alive, so a busy interpreter cannot end it."""
+    """Holds a call open. gRPC's threads keep it alive, so a busy interpreter cannot end it."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from lossd._errors import local_error
 from lossd._placed import Placed, on
 from lossd._resident import Resident
 from lossd.torch._state import get_client
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
 
@@ -112,14 +114,21 @@ def _sparse(grad: torch.Tensor, plan: _Plan, tensors: dict[str, torch.Tensor]) -
     indices = tensors.get("input")
     if indices is None:
         indices = torch.from_numpy(np.asarray(plan.arguments["input"].value))
-    rows = indices.to(grad.device, torch.int64).unique()
+    rows = torch.unique(indices.to(grad.device, torch.int64))
     padding: Any = plan.options["padding_idx"]
     if padding is not None:
         rows = rows[rows != padding % len(grad)]
     return torch.sparse_coo_tensor(rows[None], grad[rows], grad.shape, is_coalesced=True)
 
 
-def _call(
+def _eagerly(function: F) -> F:
+    """torch.compile cannot trace an RPC, so it must run this as it is."""
+    disable: Any = torch.compiler.disable
+    return cast(F, disable(function))
+
+
+@_eagerly
+def call(
     op: str,
     arguments: Mapping[str, Argument | None],
     options: Mapping[str, object],
@@ -136,7 +145,3 @@ def _call(
     plan = _Plan(get_client(), op, placed, list(tensors), options, device, on_mismatch)
     output: torch.Tensor = _RemoteOp.apply(plan, wrt, *tensors.values())  # type: ignore[no-untyped-call]
     return output
-
-
-# torch.compile cannot trace an RPC, so it must run this as it is.
-call = torch.compiler.disable(_call)  # type: ignore[no-untyped-call]

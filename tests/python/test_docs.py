@@ -1,0 +1,59 @@
+"""The manual's examples run as written, but for the server's address."""
+
+import os
+import re
+
+import numpy as np
+import pytest
+
+import lossd.torch
+from harness import LOSSCTL, ROOT, refused, run
+
+
+def blocks(page, language):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return [text for tag, text in found if tag == language]
+
+
+@pytest.fixture
+def execute(server, client):
+    names = {}
+    yield lambda code: exec(
+        compile(code.replace("127.0.0.1:50051", server.address), "train.py", "exec"), names
+    )
+    lossd.torch.set_client(None)
+
+
+def test_the_readmes_example_raises_the_readmes_error(execute):
+    (code,), (message,) = blocks("README.md", "python"), blocks("README.md", "")
+    with refused("DEVICE_MISMATCH", "weight") as caught:
+        execute(code)
+    assert str(caught.value) == message.strip()
+
+
+def test_the_python_examples(execute, client):
+    for code in blocks("docs/python.md", "python") + blocks("client/python/README.md", "python"):
+        execute(code)
+    assert [resident.name for resident in client.list()] == [
+        "class_weight",
+        "head",
+        "rows",
+        "table",
+    ]
+
+
+def test_the_error_of_the_errors_page(client):
+    with refused("INDEX_OUT_OF_RANGE", "target") as caught:
+        client.compute("cross_entropy", {"input": np.eye(3, dtype=np.float32), "target": [1, 3, 2]})
+    assert [f"{caught.value}\n"] == blocks("docs/errors.md", "")
+
+
+def test_the_lossctl_examples(server, client, tmp_path):
+    np.save(tmp_path / "weights.npy", np.ones(3, np.float32))
+    np.save(tmp_path / "logits.npy", np.eye(3, dtype=np.float32))
+    np.save(tmp_path / "labels.npy", np.arange(3))
+    (script,) = [text for text in blocks("docs/commands.md", "sh") if text.startswith("lossctl")]
+    alias = 'lossctl() { "$PROGRAM" --server="$ADDRESS" "$@"; }\n'
+    environment = {**os.environ, "PROGRAM": LOSSCTL, "ADDRESS": server.address}
+    run("bash", "-ec", alias + script, cwd=tmp_path, env=environment)
+    assert (tmp_path / "result.safetensors").exists()
