@@ -52,7 +52,7 @@ Result<std::vector<CallResult>> Compute(const Engine& engine, const ComputeReque
   LOSSD_ASSIGN_OR_RETURN(Computation computation, Computation::Prepare(engine, request));
   std::promise<Result<std::vector<CallResult>>> promise;
   auto future = promise.get_future();
-  std::move(computation).Run([promise = std::move(promise)](auto results) mutable {
+  std::move(computation).Run({}, [promise = std::move(promise)](auto results) mutable {
     promise.set_value(std::move(results));
   });
   return future.get();

@@ -81,6 +81,11 @@ Result<TensorMap> ParseSafetensors(const SharedBytes& file) {
 }
 
 Status WriteSafetensors(const std::string& path, const TensorMap& tensors) {
+  if (tensors.contains("__metadata__")) {
+    return Violation{.reason = reason::kInvalidValue,
+                     .message = "safetensors keeps the name '__metadata__' for itself.",
+                     .fix = "use another name, or a .npy file."};
+  }
   json header = json::object();
   std::vector<ByteSpan> pieces(2);
   size_t offset = 0;

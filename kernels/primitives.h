@@ -72,11 +72,10 @@ struct Generate {
   float scale = 1;
 };
 
-// Copies indices as int64. Those outside [lowest, highest] are bad, except `ignored`.
+// Copies indices as int64. Those outside [0, highest] are bad, except `ignored`.
 struct WidenIndices {
   IndicesIn in;
   int64_t count = 0;
-  int64_t lowest = 0;
   int64_t highest = 0;
   bool has_ignored = false;
   int64_t ignored = 0;

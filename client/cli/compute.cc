@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "absl/strings/escaping.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "client/cli/words.h"
@@ -8,6 +9,9 @@
 
 namespace lossd::cli {
 namespace {
+
+// A path need not be UTF-8, which a message's strings must be.
+std::string OriginOf(const std::string& path) { return absl::CHexEscape(path); }
 
 void AddArgument(Argument argument, Call& call) {
   if (argument.name == "grad_output") {
@@ -22,7 +26,7 @@ Status AddWord(const std::string& word, Call& call) {
   if (!assignment) {
     LOSSD_ASSIGN_OR_RETURN(const TensorMap tensors, LoadSafetensors(word));
     for (const auto& [name, tensor] : tensors) {
-      AddArgument({.name = name, .value = tensor, .origin = word}, call);
+      AddArgument({.name = name, .value = tensor, .origin = OriginOf(word)}, call);
     }
     return Ok{};
   }
@@ -35,7 +39,10 @@ Status AddWord(const std::string& word, Call& call) {
     AddArgument({.name = name, .value = ResidentRef{text.substr(1)}}, call);
   } else if (is_file) {
     LOSSD_ASSIGN_OR_RETURN(const Tensor tensor, LoadTensor(text));
-    AddArgument({.name = name, .value = tensor, .origin = text}, call);
+    AddArgument({.name = name, .value = tensor, .origin = OriginOf(text)}, call);
+  } else if (name == "grad_output") {
+    return UsageError("grad_output is " + Quote(text) + ", but must be a tensor.",
+                      "give a file or @RESIDENT.");
   } else {
     call.options[name] = value;
   }

@@ -89,6 +89,7 @@ Result<Tensor> Client::Read(const ResidentRef& ref) {
 Result<Resident> Client::Move(const ResidentRef& ref, const std::string& device) {
   auto request = About<v1::MoveTensorRequest>(ref);
   request.set_device(device);
+  request.set_pool(state_->connection.options().pool);
   return ResidentOf(state_->connection.Unary(&Stub::MoveTensor, request));
 }
 

@@ -18,7 +18,7 @@ void Run(const WidenIndices& args, Range elements) {
   const WidenIndices local = args;  // A copy, which the stores below cannot alias.
   for (int64_t i = elements.begin; i < elements.end; ++i) {
     const int64_t index = Load(local.in, i);
-    const bool in_range = index >= local.lowest && index <= local.highest;
+    const bool in_range = index >= 0 && index <= local.highest;
     if (!in_range && !(local.has_ignored && index == local.ignored)) {
       return RecordBad(local.first_bad, i);
     }

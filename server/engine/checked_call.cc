@@ -164,6 +164,8 @@ void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& ch
       checked.bound = *std::move(bound);
       Size(call, checked, violations);
     }
+  } else {
+    BoundOptions::Bind(op.options, call.options, violations);
   }
   CheckGradientFields(call, violations);
   const Result<Device*> device = engine.pools.FindDevice(call.device, "device");

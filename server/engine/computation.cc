@@ -17,6 +17,7 @@ struct Running {
   std::vector<CheckedCall> calls;
   std::vector<Result<CallResult>> outcomes;
   std::atomic<size_t> unfinished;
+  Cancellation cancellation;
   Computation::Done done;
 };
 
@@ -40,6 +41,7 @@ Result<std::vector<CallResult>> Conclude(Running& running) {
     output.reset();
   }
   if (to_keep.empty()) return results;
+  LOSSD_RETURN_IF_ERROR(running.cancellation.Check());
   LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> kept,
                          running.store->Insert(std::move(to_keep)));
   auto next = kept.begin();
@@ -91,18 +93,20 @@ std::vector<Upload> Computation::Uploads() const {
   return uploads;
 }
 
-void Computation::Run(Done done) && {
+void Computation::Run(Cancellation cancellation, Done done) && {
   const size_t count = calls_.size();
   auto running = std::make_shared<Running>();
   running->store = store_;
   running->calls = std::move(calls_);
   running->outcomes.assign(count, CallResult{});
   running->unfinished = count;
+  running->cancellation = std::move(cancellation);
   running->done = std::move(done);
   for (size_t index = 0; index < count; ++index) {
     running->calls[index].device->Submit([running, index](Stream& stream) {
       CheckedCall& call = running->calls[index];
-      running->outcomes[index] = Execute(call, stream);
+      const Status wanted = running->cancellation.Check();
+      running->outcomes[index] = wanted.ok() ? Execute(call, stream) : wanted.error();
       call.load.reset();
       if (--running->unfinished == 0) running->done(Conclude(*running));
     });

@@ -23,7 +23,8 @@ class Computation {
 
   // Starts every call on its device. `done` runs once, on a device's thread, when all have ended
   // and their inputs and workspace are free. Kept outputs appear only if every call succeeded.
-  void Run(Done done) &&;
+  // After a cancellation, no further call starts and nothing is kept.
+  void Run(Cancellation cancellation, Done done) &&;
 
  private:
   Computation(Store& store, std::vector<CheckedCall> calls)

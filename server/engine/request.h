@@ -3,6 +3,7 @@
 #ifndef LOSSD_SERVER_ENGINE_REQUEST_H_
 #define LOSSD_SERVER_ENGINE_REQUEST_H_
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <variant>
@@ -80,6 +81,19 @@ struct CallResult {
 struct Upload {
   std::string argument;
   BufferPtr buffer;
+};
+
+// Says whether the client has stopped waiting. It is asked on any thread, until the request is
+// done. Empty for a request that is always wanted.
+struct Cancellation {
+  static constexpr char kReason[] = "CANCELLED";
+
+  Status Check() const {
+    if (!is_cancelled || !is_cancelled()) return Ok{};
+    return Violation{.reason = kReason, .message = "the client stopped waiting."};
+  }
+
+  std::function<bool()> is_cancelled;
 };
 
 inline constexpr size_t kMaxCalls = 1024;

@@ -8,22 +8,29 @@
 namespace lossd::server {
 namespace {
 
-using Work = absl::AnyInvocable<Result<Resident>(Stream&)>;
-
 // Work that has been checked and admitted, and the device whose thread is to do it.
 struct Task {
   Device* device;
-  Work work;
+  std::function<Status(Stream&)> fill;       // Writes only new buffers.
+  std::function<Result<Resident>()> commit;  // Changes the store.
 };
 
-void Start(Result<Task> task, ResidentDone done) {
-  if (!task.ok()) return done(std::move(task).error());
-  task->device->Submit(
-      [work = std::move(task->work), done = std::move(done)](Stream& stream) mutable {
-        Result<Resident> result = work(stream);
-        work = nullptr;  // Frees what it held before the client hears back.
-        done(std::move(result));
-      });
+Result<Resident> Perform(const Task& task, const Cancellation& cancellation, Stream& stream) {
+  LOSSD_RETURN_IF_ERROR(cancellation.Check());
+  LOSSD_RETURN_IF_ERROR(task.fill(stream));
+  LOSSD_RETURN_IF_ERROR(cancellation.Check());
+  return task.commit();
+}
+
+void Start(Result<Task> prepared, Cancellation cancellation, ResidentDone done) {
+  if (!prepared.ok()) return done(std::move(prepared).error());
+  Device* const device = prepared->device;
+  device->Submit([task = *std::move(prepared), cancellation = std::move(cancellation),
+                  done = std::move(done)](Stream& stream) mutable {
+    Result<Resident> result = Perform(task, cancellation, stream);
+    task = {};  // Frees what it held before the client hears back.
+    done(std::move(result));
+  });
 }
 
 Result<BufferPtr> Allocate(Device& device, int64_t bytes, const std::string& blamed) {
@@ -50,14 +57,11 @@ Result<Task> PrepareCreate(const Engine& engine, const CreateRequest& request) {
   LOSSD_ASSIGN_OR_RETURN(
       NewTensor tensor,
       Admit(engine, {request.naming, request.dtype, request.shape}, request.placement, "shape"));
-  Device* const device = tensor.buffer->device;
-  return Task{device,
-              [engine, fill = std::move(fill),
-               tensor = std::move(tensor)](Stream& stream) -> Result<Resident> {
-                stream.Launch(fill(tensor.buffer->address()), nullptr);
-                LOSSD_RETURN_IF_ERROR(stream.Finish());
-                return Commit(engine, tensor);
-              }};
+  const auto fill_buffer = [fill, buffer = tensor.buffer](Stream& stream) {
+    stream.Launch(fill(buffer->address()), nullptr);
+    return stream.Finish();
+  };
+  return Task{tensor.buffer->device, fill_buffer, [=] { return Commit(engine, tensor); }};
 }
 
 // Leaves the resident on each of `devices`, and nowhere else if `drop_others`.
@@ -70,27 +74,30 @@ Result<Task> PrepareCopies(const Engine& engine, const ResidentRef& ref,
     if (copies.back() != nullptr) continue;
     LOSSD_ASSIGN_OR_RETURN(copies.back(), Allocate(*device, source->replicas[0]->size(), "name"));
   }
-  return Task{devices.front(), [=](Stream& /*stream*/) -> Result<Resident> {
-                for (const BufferPtr& copy : copies) {
-                  if (source->On(copy->device) != nullptr) continue;
-                  LOSSD_RETURN_IF_ERROR(copy->device->Copy(source->replicas[0], *copy));
-                }
-                // By incarnation, in case another tensor took the name during the copy.
-                LOSSD_ASSIGN_OR_RETURN(
-                    const StoredPtr stored,
-                    engine.store.AddReplicas(source->info.ref(), copies, drop_others));
-                return stored->info;
-              }};
+  const auto fill = [=](Stream& /*stream*/) -> Status {
+    for (const BufferPtr& copy : copies) {
+      if (source->On(copy->device) != nullptr) continue;
+      LOSSD_RETURN_IF_ERROR(copy->device->Copy(source->replicas[0], *copy));
+    }
+    return Ok{};
+  };
+  const auto commit = [=]() -> Result<Resident> {
+    // By incarnation, in case another tensor took the name during the copy.
+    LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored,
+                           engine.store.AddReplicas(source->info.ref(), copies, drop_others));
+    return stored->info;
+  };
+  return Task{devices.front(), fill, commit};
 }
 
-Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const std::string& name) {
-  if (name.empty()) {
+Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Placement& to) {
+  if (to.device.empty()) {
     return Violation{.reason = reason::kMissingArgument,
                      .arguments = {"device"},
                      .message = "'device' is missing.",
                      .fix = "name the device to move the tensor to."};
   }
-  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, {.device = name}));
+  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, to));
   return PrepareCopies(engine, ref, {device}, /*drop_others=*/true);
 }
 
@@ -118,18 +125,19 @@ Result<Resident> Commit(const Engine& engine, NewTensor tensor) {
   return stored.front()->info;
 }
 
-void Create(const Engine& engine, const CreateRequest& request, ResidentDone done) {
-  Start(PrepareCreate(engine, request), std::move(done));
+void Create(const Engine& engine, const CreateRequest& request, Cancellation cancellation,
+            ResidentDone done) {
+  Start(PrepareCreate(engine, request), std::move(cancellation), std::move(done));
 }
 
-void Move(const Engine& engine, const ResidentRef& ref, const std::string& device,
-          ResidentDone done) {
-  Start(PrepareMove(engine, ref, device), std::move(done));
+void Move(const Engine& engine, const ResidentRef& ref, const Placement& to,
+          Cancellation cancellation, ResidentDone done) {
+  Start(PrepareMove(engine, ref, to), std::move(cancellation), std::move(done));
 }
 
 void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,
-               ResidentDone done) {
-  Start(PrepareReplicate(engine, ref, pool), std::move(done));
+               Cancellation cancellation, ResidentDone done) {
+  Start(PrepareReplicate(engine, ref, pool), std::move(cancellation), std::move(done));
 }
 
 }  // namespace lossd::server

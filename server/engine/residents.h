@@ -27,11 +27,14 @@ struct CreateRequest {
   Initializer initializer;
 };
 
-void Create(const Engine& engine, const CreateRequest& request, ResidentDone done);
-void Move(const Engine& engine, const ResidentRef& ref, const std::string& device,
-          ResidentDone done);
+void Create(const Engine& engine, const CreateRequest& request, Cancellation cancellation,
+            ResidentDone done);
+
+// `to` must name a device.
+void Move(const Engine& engine, const ResidentRef& ref, const Placement& to,
+          Cancellation cancellation, ResidentDone done);
 void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,
-               ResidentDone done);
+               Cancellation cancellation, ResidentDone done);
 
 }  // namespace lossd::server
 

@@ -63,7 +63,7 @@ void CheckWrt(const Form& form, const BoundCall& call, Violations& violations) {
       violations.push_back(
           {.reason = reason::kInvalidOption,
            .arguments = {name, "wrt"},
-           .message = asks + ", which has none.",
+           .message = asks + ", which lossd does not compute.",
            .fix = "take " + Quote(name) + " out of 'wrt'; in PyTorch, detach it."});
     }
   }
@@ -95,7 +95,11 @@ Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const
     if (!call.WantsGradient(name)) call.wrt.push_back(name);
   }
   // A bad option has its default here, which could conflict with what the caller did not mean.
-  if (violations.empty() && op.check != nullptr) op.check(call, violations);
+  const auto is_bad_option = [&](const Violation& violation) {
+    return FindNamed(op.options, violation.arguments.front()) != nullptr;
+  };
+  const bool options_fit = std::none_of(violations.begin(), violations.end(), is_bad_option);
+  if (operands_fit && options_fit && op.check != nullptr) op.check(call, violations);
   if (operands_fit) CheckWrt(*match.form, call, violations);
   if (!violations.empty()) return Error{std::move(violations)};
   return call;

@@ -8,17 +8,30 @@ namespace {
 void Advise(const std::vector<Operand>& operands, Violation& violation) {
   const Operand* input = FindNamed(operands, "input");
   const Operand* target = FindNamed(operands, "target");
-  if (input == nullptr || target == nullptr || violation.arguments.back() != "target") return;
+  if (input == nullptr || target == nullptr) return;
   const Shape& shape = input->shape;
+  const std::string& blamed = violation.arguments.back();
   if (violation.reason == reason::kDTypeMismatch) {
+    if (blamed != "target") return;
     violation.fix = IsFloat(target->dtype)
                         ? "convert the labels to int64. Floats are read as probabilities, which "
                           "need the shape of 'input'."
                         : "convert a one-hot 'target' to float32, or take its argmax for labels.";
-  } else if (shape.size() > 2 && target->shape == Shape(shape.begin(), shape.end() - 1)) {
+    return;
+  }
+  if (shape.size() < 2) return;
+  const Shape leading(shape.begin(), shape.end() - 1);
+  const Operand* weight = FindNamed(operands, "weight");
+  const bool weight_fits_last_axis = weight != nullptr && weight->shape == Shape{shape.back()};
+  if (shape.size() > 2 &&
+      (target->shape == leading || (target->shape == shape && weight_fits_last_axis))) {
     violation.fix = absl::StrCat(
         "the class axis of 'input' looks to be last, but must be axis 1: reshape 'input' to [",
-        target->count(), ",", shape.back(), "] and 'target' to [", target->count(), "].");
+        ElementCount(leading), ",", shape.back(), "], and flatten 'target' to match.");
+  } else if (blamed == "target" && shape.size() == 2 && target->shape == Shape{shape[1]}) {
+    violation.fix = "if 'input' is [C,N], transpose it; else give 'target' a label for each row.";
+  } else if (blamed == "target" && IsFloat(target->dtype) && target->shape == Shape{shape[0], 1}) {
+    violation.fix = "if 'target' holds labels, squeeze it and convert it to int64.";
   }
 }
 

@@ -47,6 +47,10 @@ Unary* Finish(Unary* reactor, const Result<T>& result) {
   return reactor;
 }
 
+Cancellation CancellationOf(const Context* context) {
+  return {[context] { return context->IsCancelled(); }};
+}
+
 Unary* Succeed(Context* context) { return Finish(context->DefaultReactor(), Status(Ok{})); }
 
 // Calls start(done), and answers with the resident that `done` gets.
@@ -80,15 +84,17 @@ Result<Reply> ComputeReply(Result<std::vector<CallResult>> results) {
   return Reply{Serialize(response), std::move(downloads)};
 }
 
-Result<Exchange> OpenCompute(const Engine& engine, const grpc::ByteBuffer& bytes) {
+Result<Exchange> OpenCompute(const Engine& engine, const Context* context,
+                             const grpc::ByteBuffer& bytes) {
   LOSSD_ASSIGN_OR_RETURN(const auto request, ParseHeader<v1::ComputeStreamRequest>(bytes));
   LOSSD_ASSIGN_OR_RETURN(Computation computation,
                          Computation::Prepare(engine, Decode(request.header(), Framing::kStream)));
   Exchange exchange = {.uploads = computation.Uploads()};
-  exchange.run = [computation = std::move(computation)](Respond respond) mutable {
-    std::move(computation).Run([respond = std::move(respond)](auto results) mutable {
-      respond(ComputeReply(std::move(results)));
-    });
+  exchange.run = [context, computation = std::move(computation)](Respond respond) mutable {
+    std::move(computation)
+        .Run(CancellationOf(context), [respond = std::move(respond)](auto results) mutable {
+          respond(ComputeReply(std::move(results)));
+        });
   };
   return exchange;
 }
@@ -136,18 +142,20 @@ class Service final : public ServiceBase {
     Unary* const reactor = context->DefaultReactor();
     auto computation = Computation::Prepare(engine_, Decode(*request, Framing::kUnary));
     if (!computation.ok()) return Finish(reactor, computation);
-    (*std::move(computation)).Run([=](Result<std::vector<CallResult>> results) {
-      // Moving out frees the results before the client hears back.
-      const Status status =
-          results.ok() ? EncodeInline(*std::move(results), *response) : std::move(results).error();
-      Finish(reactor, status);
-    });
+    (*std::move(computation))
+        .Run(CancellationOf(context), [=](Result<std::vector<CallResult>> results) {
+          // Moving out frees the results before the client hears back.
+          const Status status = results.ok() ? EncodeInline(*std::move(results), *response)
+                                             : std::move(results).error();
+          Finish(reactor, status);
+        });
     return reactor;
   }
 
   RawBidiReactor* ComputeStream(Context* context) override {
-    return ServeExchange(*context,
-                         [this](const auto& bytes) { return OpenCompute(engine_, bytes); });
+    return ServeExchange(*context, [this, context](const auto& bytes) {
+      return OpenCompute(engine_, context, bytes);
+    });
   }
 
   Unary* PutTensor(Context* context, const v1::PutTensorRequest* request,
@@ -164,8 +172,9 @@ class Service final : public ServiceBase {
 
   Unary* CreateTensor(Context* context, const v1::CreateTensorRequest* request,
                       v1::CreateTensorResponse* response) override {
-    return AnswerWithResident(context, response,
-                              [&](auto done) { Create(engine_, Decode(*request), done); });
+    return AnswerWithResident(context, response, [&](auto done) {
+      Create(engine_, Decode(*request), CancellationOf(context), done);
+    });
   }
 
   Unary* GetTensor(Context* context, const v1::GetTensorRequest* request,
@@ -182,14 +191,16 @@ class Service final : public ServiceBase {
   Unary* MoveTensor(Context* context, const v1::MoveTensorRequest* request,
                     v1::MoveTensorResponse* response) override {
     return AnswerWithResident(context, response, [&](auto done) {
-      Move(engine_, FromProto(request->resident()), request->device(), done);
+      Move(engine_, FromProto(request->resident()),
+           {.device = request->device(), .pool = request->pool()}, CancellationOf(context), done);
     });
   }
 
   Unary* ReplicateTensor(Context* context, const v1::ReplicateTensorRequest* request,
                          v1::ReplicateTensorResponse* response) override {
     return AnswerWithResident(context, response, [&](auto done) {
-      Replicate(engine_, FromProto(request->resident()), request->pool(), done);
+      Replicate(engine_, FromProto(request->resident()), request->pool(), CancellationOf(context),
+                done);
     });
   }
 

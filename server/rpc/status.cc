@@ -6,6 +6,7 @@
 #include "common/text.h"
 #include "google/rpc/status.pb.h"
 #include "proto/convert.h"
+#include "server/engine/request.h"
 
 namespace lossd::server {
 namespace {
@@ -28,6 +29,7 @@ grpc::StatusCode CodeOf(const std::string& why) {
       {reason::kOverloaded, grpc::RESOURCE_EXHAUSTED},
       {reason::kDeviceFailed, grpc::UNAVAILABLE},
       {reason::kShuttingDown, grpc::UNAVAILABLE},
+      {Cancellation::kReason, grpc::CANCELLED},
   };
   for (const auto& [name, code] : kCodes) {
     if (why == name) return code;

@@ -78,6 +78,20 @@ TEST_F(Requests, AFailingDeviceChangesNoResident) {
   ExpectOnlyTheTableRemains();
 }
 
+TEST_F(Requests, ACancelledRequestChangesNoResident) {
+  // Cancelled while it is queued, and then while it runs.
+  for (const int checks_passed : {0, 1}) {
+    int checks = 0;
+    const Cancellation cancellation = {[&] { return checks++ >= checks_passed; }};
+    Computation computation = *Computation::Prepare(engine.engine(), {{LookUp(0, "table")}});
+    EXPECT_EQ(Blame(TestEngine::Start(std::move(computation), cancellation).get()), "CANCELLED ");
+    checks = 0;
+    EXPECT_EQ(Blame(engine.Create({{"table", "", true}, {}, DType::kInt8, {3}}, cancellation)),
+              "CANCELLED ");
+    ExpectOnlyTheTableRemains();
+  }
+}
+
 TEST_F(Requests, ARunningCallKeepsItsResidentAlive) {
   Computation computation = *Computation::Prepare(engine.engine(), {{LookUp(1)}});
   ASSERT_TRUE(engine.store().Delete({"table"}).ok());

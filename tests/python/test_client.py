@@ -246,3 +246,21 @@ def test_describe(client):
     assert info.devices["cpu:1"].memory_limit == 2 << 30
     assert info.ops["cross_entropy"].arguments["target"] == {"float", "index"}
     assert info.ops["embedding_bag"].options["mode"] == "mean"
+
+
+def test_a_move_stays_in_the_clients_pool(client):
+    client.pool = "a"
+    with refused("DEVICE_MISMATCH", "device", says="pool 'a'"):
+        client.put("t", TABLE).move("cpu:1")
+
+
+def test_a_request_that_timed_out_keeps_nothing():
+    with Server("--cpu_isa=scalar", "--cpu_threads=1") as server, server.connect() as client:
+        square = client.create("square", (500, 500))
+        # About a second each, on the reference.
+        slow = lossd.Call("linear", {"input": square, "weight": square})
+        keeper = lossd.Call("lengths_to_offsets", {"lengths": np.ones(1, int)}, keep="late")
+        with server.connect(timeout=0.3) as hasty, refused("DEADLINE_EXCEEDED"):
+            hasty.compute_all([slow] * 500 + [keeper])
+        eventually(lambda: memory_used(client) == 500 * 500 * 4)
+        assert [resident.name for resident in client.list()] == ["square"]

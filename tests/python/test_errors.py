@@ -41,6 +41,15 @@ CE, BAG = "cross_entropy", "embedding_bag"
             "SHAPE_MISMATCH input target",
             "[14,3]",
         ),
+        (CE, {"target": floats(2, 1)}, "SHAPE_MISMATCH input target", "convert it to int64"),
+        (CE, {"target": ints(3)}, "SHAPE_MISMATCH input target", "transpose"),
+        (
+            CE,
+            {"input": floats(2, 7, 3), "target": floats(2, 7, 3), "weight": floats(3)},
+            "SHAPE_MISMATCH weight input",
+            "class axis",
+        ),
+        (CE, {"weight": "class_weight"}, "DTYPE_MISMATCH weight", "client.get('class_weight')"),
         (CE, {"input": floats()}, "SHAPE_MISMATCH input", "[N,C,...] or [C]"),
         (CE, {"target": floats(2)}, "DTYPE_MISMATCH target", "convert the labels to int64"),
         (CE, {"target": ints(2, 3)}, "DTYPE_MISMATCH target", "one-hot"),
@@ -165,7 +174,7 @@ def test_bad_option(client, op, option, value, says):
     ("keywords", "blame", "says"),
     [
         ({"wrt": ["inptu"]}, "UNKNOWN_ARGUMENT inptu", "did you mean 'input'?"),
-        ({"wrt": ["target"]}, "INVALID_OPTION target wrt", "has none"),
+        ({"wrt": ["target"]}, "INVALID_OPTION target wrt", "does not compute"),
         ({"wrt": ["weight"]}, "MISSING_ARGUMENT weight", "not passed"),
         ({"wrt": ["input"], "grad_output": floats(2)}, "SHAPE_MISMATCH grad_output", "shape []"),
         ({"wrt": ["input"], "grad_output": ints()}, "DTYPE_MISMATCH grad_output", "float"),
@@ -229,6 +238,18 @@ def test_all_faults_of_a_stage_come_together_with_their_calls(client):
     assert caught.value.argument_summaries[2] == lossd.ArgumentSummary(
         "weight", "float32", (9,), "", "call argument", 1
     )
+
+
+def test_one_fault_does_not_hide_the_bad_options(client):
+    gone = client.put("gone", floats(5, 3))
+    gone.delete()
+    for weight, options, expected in [
+        (gone, {"mode": "avg"}, [["weight"], ["mode"]]),
+        (floats(5, 3), {"mod": "sum", "padding_idx": 9}, [["mod"], ["padding_idx"]]),
+    ]:
+        with pytest.raises(lossd.Error) as caught:
+            client.compute(BAG, {**GOOD[BAG], "weight": weight}, options)
+        assert [violation.arguments for violation in caught.value.violations] == expected
 
 
 def test_resident_indices_are_checked_and_the_first_bad_one_is_named(client):

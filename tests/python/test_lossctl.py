@@ -125,6 +125,7 @@ def test_long_transfers_show_progress_and_short_ones_do_not(lossctl):
         ("put x cut.npy", "cut.npy: bad .npy file"),
         ("put x text.npy", "lossd lacks"),
         ("create x 3,four", "not a shape"),
+        ("compute cross_entropy call.safetensors grad_output=2", "must be a tensor"),
         ("get nothing", "no resident 'nothing'"),
         ("compute cross_entropy logits.npy", "input=logits.npy"),
         ("compute cross_entropy call.safetensors --wrt=input --out=x.npy", "exactly one"),

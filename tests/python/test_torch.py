@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -188,3 +190,39 @@ def test_a_module_without_tensors_follows_its_arguments_unless_it_is_placed(lt):
         criterion.place("cpu:0")(lossd.on("cpu:1", logs), target)
     with refused("UNKNOWN_DEVICE", "device"):
         lt.nn.KLDivLoss(device="cuda:3")
+
+
+def test_an_array_that_changes_before_backward_does_not_move_the_gradient(lt):
+    table, rows = leaf(4, 1), np.array([0, 1])
+    output = lt.functional.embedding(rows, table)
+    rows[:] = 2, 3
+    output.sum().backward()
+    assert table.grad.flatten().tolist() == [1, 1, 0, 0]
+
+
+def test_a_modules_named_device_is_never_overruled(lt, client, monkeypatch):
+    results, compute = [], client.compute
+    monkeypatch.setattr(
+        client, "compute", lambda *a, **k: results.append(compute(*a, **k)) or results[-1]
+    )
+    criterion = lt.nn.CrossEntropyLoss(torch.ones(4), device="cpu:1", on_mismatch="copy")
+    criterion(lossd.on("cpu:0", torch.randn(6, 4)), labels(4, 6))
+    assert (results[0].device, results[0].copied) == ("cpu:1", ["input"])
+
+
+def test_a_resident_is_the_modules_weight(lt, client):
+    logits, target, weight = torch.randn(6, 4), labels(4, 6), client.put(None, torch.rand(4))
+    criterion = lt.nn.CrossEntropyLoss(weight)
+    assert criterion.weight is copy.deepcopy(criterion).weight is weight
+    with pytest.raises(TypeError, match="Save its name"):
+        pickle.dumps(criterion)
+    criterion.weight = None
+    assert_close(criterion(logits, target), F.cross_entropy(logits, target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_parameters_and_dtypes_of_pytorch_can_be_put(client, dtype):
+    weight = torch.nn.Linear(3, 2, dtype=dtype).weight
+    resident = client.put(None, weight.T)
+    assert resident.numpy().astype(np.float32).tolist() == weight.T.tolist()
+    assert client.create(None, weight.shape, dtype=dtype).dtype == resident.dtype

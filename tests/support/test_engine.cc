@@ -61,12 +61,14 @@ TestEngine::TestEngine(const Pools::DeviceMaker& make_device, const std::string&
                        const std::string& pools)
     : pools_(*Pools::Make(devices, pools, make_device)) {}
 
-std::future<Result<std::vector<Answer>>> TestEngine::Start(Computation computation) {
+std::future<Result<std::vector<Answer>>> TestEngine::Start(Computation computation,
+                                                           Cancellation cancellation) {
   std::promise<Result<std::vector<Answer>>> promise;
   auto future = promise.get_future();
-  std::move(computation).Run([promise = std::move(promise)](auto results) mutable {
-    promise.set_value(ToAnswers(std::move(results)));
-  });
+  std::move(computation)
+      .Run(std::move(cancellation), [promise = std::move(promise)](auto results) mutable {
+        promise.set_value(ToAnswers(std::move(results)));
+      });
   return future;
 }
 
@@ -86,17 +88,20 @@ Result<Resident> TestEngine::Put(const Naming& naming, const InlineTensor& tenso
   return Commit(engine(), std::move(admitted));
 }
 
-Result<Resident> TestEngine::Create(const CreateRequest& request) {
-  return Await([&](ResidentDone done) { server::Create(engine(), request, std::move(done)); });
+Result<Resident> TestEngine::Create(const CreateRequest& request,
+                                    const Cancellation& cancellation) {
+  return Await(
+      [&](ResidentDone done) { server::Create(engine(), request, cancellation, std::move(done)); });
 }
 
 Result<Resident> TestEngine::Move(const std::string& name, const std::string& device) {
-  return Await([&](ResidentDone done) { server::Move(engine(), {name}, device, std::move(done)); });
+  return Await(
+      [&](ResidentDone done) { server::Move(engine(), {name}, {device}, {}, std::move(done)); });
 }
 
 Result<Resident> TestEngine::Replicate(const std::string& name, const std::string& pool) {
   return Await(
-      [&](ResidentDone done) { server::Replicate(engine(), {name}, pool, std::move(done)); });
+      [&](ResidentDone done) { server::Replicate(engine(), {name}, pool, {}, std::move(done)); });
 }
 
 std::string TestEngine::Read(const std::string& name, size_t replica) {

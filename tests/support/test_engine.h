@@ -61,13 +61,14 @@ class TestEngine {
     return dynamic_cast<OpaqueDevice&>(device(name));
   }
 
-  static std::future<Result<std::vector<Answer>>> Start(Computation computation);
+  static std::future<Result<std::vector<Answer>>> Start(Computation computation,
+                                                        Cancellation cancellation = {});
   Result<std::vector<Answer>> Compute(const ComputeRequest& request);
   Result<Answer> Compute(const Call& call);
 
   Result<Resident> Put(const Naming& naming, const InlineTensor& tensor,
                        const Placement& where = {});
-  Result<Resident> Create(const CreateRequest& request);
+  Result<Resident> Create(const CreateRequest& request, const Cancellation& cancellation = {});
   Result<Resident> Move(const std::string& name, const std::string& device);
   Result<Resident> Replicate(const std::string& name, const std::string& pool);
   std::string Read(const std::string& name, size_t replica = 0);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -46,9 +46,9 @@ class Resident:
         return self._transport.exchange("ReadTensor", request, [], _decode_read)
 
     def move(self, device: object) -> Resident:
-        """Leaves it on `device` alone."""
+        """Leaves it on `device` alone, which must be in the client's pool if that has one."""
         request = residents_pb2.MoveTensorRequest(
-            resident=reference(self), device=device_name(device)
+            resident=reference(self), device=device_name(device), pool=self._client.pool or ""
         )
         response = self._transport.unary("MoveTensor", request, residents_pb2.MoveTensorResponse)
         self.devices = list(response.resident.devices)
@@ -75,6 +75,9 @@ class Resident:
 
     def __deepcopy__(self, memo: dict[int, object]) -> Resident:
         return self  # A copy of a model means the same tensor on the server.
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Resident cannot be pickled. Save its name, and use client.get(name).")
 
     def __repr__(self) -> str:
         return f"Resident({self.name!r}, {self.dtype}{list(self.shape)}, on {self.devices})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,7 +29,8 @@ _INT64 = np.iinfo(np.int64)
 
 def wire_type(name: str, dtype: DTypeLike) -> tensor_pb2.DType.ValueType:
     try:
-        return _WIRE_TYPES[np.dtype(dtype)]
+        is_pytorchs = type(dtype).__module__ == "torch"
+        return _WIRE_TYPES[np.dtype(str(dtype).removeprefix("torch.") if is_pytorchs else dtype)]
     except (KeyError, TypeError):
         raise local_error(
             "DTYPE_MISMATCH",
@@ -53,23 +55,35 @@ def is_untyped(value: object) -> bool:
 
 def to_array(name: str, value: object) -> Array:
     """A C-contiguous array in native byte order. Python's floats become float32."""
+    if isinstance(value, str):
+        fix = f"for a resident, pass client.get({value[:60]!r})."
+        raise local_error("DTYPE_MISMATCH", [name], f"'{name}' is a string, not a tensor.", fix)
     if np.ma.isMaskedArray(value):
         message = f"'{name}' is a masked array, whose mask would be lost."
         raise local_error("MALFORMED_TENSOR", [name], message, "call .filled() on it.")
     try:
-        array = np.asarray(value)
+        array = _as_array(value)
     except (TypeError, ValueError, RuntimeError) as cause:
         raise local_error(
             "MALFORMED_TENSOR",
             [name],
             f"'{name}' cannot be made an array: {cause}",
-            "pass an array, or lists of equal lengths; for PyTorch's tensors, use lossd.torch.",
+            "pass a dense array or tensor that holds its values, or lists of equal lengths.",
         ) from None
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if dtype == np.float64 and is_untyped(value):
         dtype = np.dtype(np.float32)
     wire_type(name, dtype)
     return np.asarray(array, dtype=dtype, order="C")
+
+
+def _as_array(value: Any) -> Array:
+    torch = sys.modules.get("torch")  # Never imported for a program that does not use it.
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    if value.dtype == torch.bfloat16:
+        return np.asarray(value.detach().view(torch.int16).numpy(force=True)).view(BFLOAT16)
+    return np.asarray(value.numpy(force=True))
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar, cast
@@ -12,7 +13,6 @@ import torch
 from lossd import _wire
 from lossd._calls import OnMismatch, Result
 from lossd._client import Client
-from lossd._errors import local_error
 from lossd._placed import Placed, on
 from lossd._resident import Resident
 from lossd.torch._state import get_client
@@ -20,18 +20,6 @@ from lossd.torch._state import get_client
 F = TypeVar("F", bound=Callable[..., Any])
 
 Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
-
-
-def to_numpy(name: str, tensor: torch.Tensor) -> _wire.Array:
-    try:
-        tensor = tensor.detach().cpu()
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(_wire.BFLOAT16)
-        return tensor.numpy(force=True)
-    except (TypeError, RuntimeError) as cause:
-        message = f"'{name}' cannot be sent: {cause}"
-        fix = "pass a dense tensor of floats, integers or bools that holds its values."
-        raise local_error("MALFORMED_TENSOR", [name], message, fix) from None
 
 
 def to_torch(array: _wire.Array, device: torch.device) -> torch.Tensor:
@@ -55,7 +43,7 @@ class _Plan:
     def run(self, tensors: tuple[torch.Tensor, ...], **keywords: Any) -> Result:
         arguments = dict(self.arguments)
         for name, tensor in zip(self.tensor_names, tensors, strict=True):
-            arguments[name] = replace(arguments[name], value=to_numpy(name, tensor))
+            arguments[name] = replace(arguments[name], value=tensor)
         return self.client.compute(
             self.op,
             arguments,
@@ -83,9 +71,8 @@ class _RemoteOp(torch.autograd.Function):
         grads, ctx.unit_grads = ctx.unit_grads, None
         if not grads or grad_output.item() != 1:
             # Scaling them here would round twice, and lose what a loss scale is meant to save.
-            upstream = to_numpy("grad_output", grad_output)
             grads = ctx.plan.run(
-                tensors, wrt=ctx.wrt, grad_output=upstream, gradients_only=True
+                tensors, wrt=ctx.wrt, grad_output=grad_output, gradients_only=True
             ).grads
         named = dict(zip(ctx.plan.tensor_names, tensors, strict=True))
         results = {name: to_torch(grad, named[name].device) for name, grad in grads.items()}
@@ -139,9 +126,13 @@ def call(
         name: on(None, value) for name, value in arguments.items() if value is not None
     }
     tensors = {name: p.value for name, p in placed.items() if isinstance(p.value, torch.Tensor)}
-    for name in tensors:
-        placed[name] = replace(placed[name], value=None)
     wrt = [name for name, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
+    for name, argument in placed.items():
+        if name in tensors:
+            placed[name] = replace(argument, value=None)
+        elif wrt:
+            # Autograd notices a tensor that changes before backward, but not an array or a list.
+            placed[name] = replace(argument, value=copy.deepcopy(argument.value))
     plan = _Plan(get_client(), op, placed, list(tensors), options, device, on_mismatch)
     output: torch.Tensor = _RemoteOp.apply(plan, wrt, *tensors.values())  # type: ignore[no-untyped-call]
     return output

@@ -29,6 +29,7 @@ class _PlacedModule(torch.nn.Module):
 
     device: str | None = None
     on_mismatch: OnMismatch = "error"
+    _names_device = False
 
     def place(self: M, device: object) -> M:
         """Moves the module, and any resident that it holds, to `device`."""
@@ -37,6 +38,7 @@ class _PlacedModule(torch.nn.Module):
             if isinstance(value, Resident):
                 value.move(name)
         self.device = name
+        self._names_device = True
         return self
 
     def extra_repr(self) -> str:
@@ -75,13 +77,18 @@ class CrossEntropyLoss(_PlacedModule, torch.nn.CrossEntropyLoss):
         buffer = None if local is None else torch.as_tensor(local)
         super().__init__(buffer, size_average, ignore_index, reduce, reduction, label_smoothing)
         self.on_mismatch = on_mismatch
-        self._resident_weight = resident
+        if resident is not None:
+            del self.weight  # A buffer must be a tensor.
+            vars(self)["weight"] = resident
+        self._names_device = bool(placed.device)
         self._origin = placed.origin or self._describe_origin()
         if buffer is not None or placed.device:
             self.device = get_client().choose_device(placed.device)
 
     def forward(self, input: Argument, target: Argument) -> torch.Tensor:
-        weight = self._resident_weight if self.weight is None else self.weight
+        weight = self.weight
+        # Where a mismatch is an error, placing the weights is enough, and lets the error name them.
+        pinned = self._names_device and (weight is None or self.on_mismatch == "copy")
         return functional.cross_entropy(
             input,
             target,
@@ -89,8 +96,7 @@ class CrossEntropyLoss(_PlacedModule, torch.nn.CrossEntropyLoss):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
-            # With weights, it is they that are placed, so that an error can name them.
-            device=self.device if weight is None else None,
+            device=self.device if pinned else None,
             on_mismatch=self.on_mismatch,
         )
 

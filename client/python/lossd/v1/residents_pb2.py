@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lossd/v1/residents.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"\x9e\x01\n\x08Resident\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x1e\n\x05\x64type\x18\x04 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\x0e\n\x06origin\x18\x07 \x01(\t\x12\x0e\n\x06leased\x18\x08 \x01(\x08\"A\n\x0bResidentRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"F\n\x06Naming\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12\x0e\n\x06origin\x18\x04 \x01(\t\"A\n\tPlacement\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x16\n\x0e\x64\x65\x66\x61ult_device\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\"~\n\x10PutTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12 \n\x06tensor\x18\x03 \x01(\x0b\x32\x10.lossd.v1.Tensor\"9\n\x11PutTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"_\n\x16PutTensorStreamRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.lossd.v1.PutTensorRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"F\n\x17PutTensorStreamResponse\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.lossd.v1.PutTensorResponse\"\xa8\x02\n\x13\x43reateTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\x0c\n\x04init\x18\x05 \x01(\t\x12;\n\x07options\x18\x06 \x03(\x0b\x32*.lossd.v1.CreateTensorRequest.OptionsEntry\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"<\n\x14\x43reateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\";\n\x10GetTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"9\n\x11GetTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"<\n\x11ReadTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"S\n\x12ReadTensorResponse\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x12.lossd.v1.ResidentH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"L\n\x11MoveTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\":\n\x12MoveTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"O\n\x16ReplicateTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0c\n\x04pool\x18\x02 \x01(\t\"?\n\x17ReplicateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"8\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x13ListTensorsResponse\x12%\n\tresidents\x18\x01 \x03(\x0b\x32\x12.lossd.v1.Resident\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\">\n\x13\x44\x65leteTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x16\n\x14\x44\x65leteTensorResponse\"=\n\x13\x43hooseDeviceRequest\x12&\n\tplacement\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Placement\"&\n\x14\x43hooseDeviceResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"!\n\x10HoldLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x13\n\x11HoldLeaseResponse\"$\n\x13ReleaseLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x16\n\x14ReleaseLeaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lossd/v1/residents.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"\x9e\x01\n\x08Resident\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x1e\n\x05\x64type\x18\x04 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\x0e\n\x06origin\x18\x07 \x01(\t\x12\x0e\n\x06leased\x18\x08 \x01(\x08\"A\n\x0bResidentRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"F\n\x06Naming\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12\x0e\n\x06origin\x18\x04 \x01(\t\"A\n\tPlacement\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x16\n\x0e\x64\x65\x66\x61ult_device\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\"~\n\x10PutTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12 \n\x06tensor\x18\x03 \x01(\x0b\x32\x10.lossd.v1.Tensor\"9\n\x11PutTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"_\n\x16PutTensorStreamRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.lossd.v1.PutTensorRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"F\n\x17PutTensorStreamResponse\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.lossd.v1.PutTensorResponse\"\xa8\x02\n\x13\x43reateTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\x0c\n\x04init\x18\x05 \x01(\t\x12;\n\x07options\x18\x06 \x03(\x0b\x32*.lossd.v1.CreateTensorRequest.OptionsEntry\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"<\n\x14\x43reateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\";\n\x10GetTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"9\n\x11GetTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"<\n\x11ReadTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"S\n\x12ReadTensorResponse\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x12.lossd.v1.ResidentH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"Z\n\x11MoveTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\":\n\x12MoveTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"O\n\x16ReplicateTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0c\n\x04pool\x18\x02 \x01(\t\"?\n\x17ReplicateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"8\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x13ListTensorsResponse\x12%\n\tresidents\x18\x01 \x03(\x0b\x32\x12.lossd.v1.Resident\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\">\n\x13\x44\x65leteTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x16\n\x14\x44\x65leteTensorResponse\"=\n\x13\x43hooseDeviceRequest\x12&\n\tplacement\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Placement\"&\n\x14\x43hooseDeviceResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"!\n\x10HoldLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x13\n\x11HoldLeaseResponse\"$\n\x13ReleaseLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x16\n\x14ReleaseLeaseResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.residents_pb2', globals())
@@ -54,31 +54,31 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _READTENSORRESPONSE._serialized_start=1327
   _READTENSORRESPONSE._serialized_end=1410
   _MOVETENSORREQUEST._serialized_start=1412
-  _MOVETENSORREQUEST._serialized_end=1488
-  _MOVETENSORRESPONSE._serialized_start=1490
-  _MOVETENSORRESPONSE._serialized_end=1548
-  _REPLICATETENSORREQUEST._serialized_start=1550
-  _REPLICATETENSORREQUEST._serialized_end=1629
-  _REPLICATETENSORRESPONSE._serialized_start=1631
-  _REPLICATETENSORRESPONSE._serialized_end=1694
-  _LISTTENSORSREQUEST._serialized_start=1696
-  _LISTTENSORSREQUEST._serialized_end=1752
-  _LISTTENSORSRESPONSE._serialized_start=1754
-  _LISTTENSORSRESPONSE._serialized_end=1839
-  _DELETETENSORREQUEST._serialized_start=1841
-  _DELETETENSORREQUEST._serialized_end=1903
-  _DELETETENSORRESPONSE._serialized_start=1905
-  _DELETETENSORRESPONSE._serialized_end=1927
-  _CHOOSEDEVICEREQUEST._serialized_start=1929
-  _CHOOSEDEVICEREQUEST._serialized_end=1990
-  _CHOOSEDEVICERESPONSE._serialized_start=1992
-  _CHOOSEDEVICERESPONSE._serialized_end=2030
-  _HOLDLEASEREQUEST._serialized_start=2032
-  _HOLDLEASEREQUEST._serialized_end=2065
-  _HOLDLEASERESPONSE._serialized_start=2067
-  _HOLDLEASERESPONSE._serialized_end=2086
-  _RELEASELEASEREQUEST._serialized_start=2088
-  _RELEASELEASEREQUEST._serialized_end=2124
-  _RELEASELEASERESPONSE._serialized_start=2126
-  _RELEASELEASERESPONSE._serialized_end=2148
+  _MOVETENSORREQUEST._serialized_end=1502
+  _MOVETENSORRESPONSE._serialized_start=1504
+  _MOVETENSORRESPONSE._serialized_end=1562
+  _REPLICATETENSORREQUEST._serialized_start=1564
+  _REPLICATETENSORREQUEST._serialized_end=1643
+  _REPLICATETENSORRESPONSE._serialized_start=1645
+  _REPLICATETENSORRESPONSE._serialized_end=1708
+  _LISTTENSORSREQUEST._serialized_start=1710
+  _LISTTENSORSREQUEST._serialized_end=1766
+  _LISTTENSORSRESPONSE._serialized_start=1768
+  _LISTTENSORSRESPONSE._serialized_end=1853
+  _DELETETENSORREQUEST._serialized_start=1855
+  _DELETETENSORREQUEST._serialized_end=1917
+  _DELETETENSORRESPONSE._serialized_start=1919
+  _DELETETENSORRESPONSE._serialized_end=1941
+  _CHOOSEDEVICEREQUEST._serialized_start=1943
+  _CHOOSEDEVICEREQUEST._serialized_end=2004
+  _CHOOSEDEVICERESPONSE._serialized_start=2006
+  _CHOOSEDEVICERESPONSE._serialized_end=2044
+  _HOLDLEASEREQUEST._serialized_start=2046
+  _HOLDLEASEREQUEST._serialized_end=2079
+  _HOLDLEASERESPONSE._serialized_start=2081
+  _HOLDLEASERESPONSE._serialized_end=2100
+  _RELEASELEASEREQUEST._serialized_start=2102
+  _RELEASELEASEREQUEST._serialized_end=2138
+  _RELEASELEASERESPONSE._serialized_start=2140
+  _RELEASELEASERESPONSE._serialized_end=2162
 # @@protoc_insertion_point(module_scope)

@@ -283,7 +283,8 @@ class CreateTensorRequest(_message.Message):
     dtype: _tensor_pb2.DType.ValueType
     init: _builtins.str
     """"zeros" (the default), "ones", "constant" (value), "uniform" (low, high) or "normal" (mean,
-    std), with the options in brackets.
+    std), with the options in brackets. Values are made in float32 and then rounded, so a uniform
+    one may equal `high`.
     """
     seed: _builtins.int
     @_builtins.property
@@ -424,7 +425,10 @@ class MoveTensorRequest(_message.Message):
 
     RESIDENT_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     device: _builtins.str
+    pool: _builtins.str
+    """If set, it must hold `device`."""
     @_builtins.property
     def resident(self) -> Global___ResidentRef: ...
     def __init__(
@@ -432,10 +436,11 @@ class MoveTensorRequest(_message.Message):
         *,
         resident: Global___ResidentRef | None = ...,
         device: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "resident", b"resident"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "pool", b"pool", "resident", b"resident"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
