@@ -36,6 +36,7 @@ def inputs_by_object(build: Path) -> dict[str, list[Path]]:
 
 
 def check(source: Path, command: list[str], inputs: list[Path], build: Path, cache: Path) -> bool:
+    command = [word for word in command if word != "-Werror"]
     configs = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
     # Without the checkout's path, so that checkouts share the cache.
     key = hashlib.sha256(" ".join(command).replace(str(ROOT), "").encode())
@@ -44,7 +45,7 @@ def check(source: Path, command: list[str], inputs: list[Path], build: Path, cac
     passed = cache / key.hexdigest()
     if passed.exists():
         return True
-    flags = [flag for flag in command[1 : command.index("-o")] if flag != "-Werror"]
+    flags = command[1 : command.index("-o")]
     result = subprocess.run(
         [TIDY, "--quiet", source, "--", *flags, "-Wno-unknown-warning-option"],
         cwd=build,
