@@ -204,6 +204,47 @@ std::vector<KernelWorkload> Lookups() {
   };
 }
 
+// Each array but the gradient is read and written. With `every` above 1, one row in that many is.
+KernelWorkload Updating(const std::string& name, double most_traffic, UpdateRule rule,
+                        int64_t every) {
+  return Work(name, most_traffic, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
+    const int64_t count = elements / kWidth / every;
+    const auto state = [&](int64_t width) {
+      t.bytes += 2 * count * width * int64_t{sizeof(float)};
+      return Tensors(gpu).Floats(count * every * width);
+    };
+    return Update{.rule = rule,
+                  .rates = {.rate = 1e-3F, .epsilon = 1e-8F},
+                  .gradient = t.Floats(count * kWidth),
+                  .rows = every > 1 ? t.Steps(count, every) : nullptr,
+                  .count = count,
+                  .width = kWidth,
+                  .weights = {state(kWidth)},
+                  .first = rule == UpdateRule::kAdamW ? state(kWidth) : nullptr,
+                  .second = state(rule == UpdateRule::kRowwiseAdagrad ? 1 : kWidth)};
+  });
+}
+
+std::vector<KernelWorkload> Training() {
+  return {
+      Updating("AdamW", kOnePass, UpdateRule::kAdamW, 1),
+      Updating("Adagrad, every fourth row", kOnePass, UpdateRule::kAdagrad, 4),
+      Updating("Row-wise Adagrad, every fourth row", 0, UpdateRule::kRowwiseAdagrad, 4),
+      Work("Sum of gradients", kOnePass,
+           [](Tensors& t, GpuBackend&, int64_t elements) {
+             t.bytes += elements * int64_t{sizeof(float)};
+             return AddRows{t.Floats(elements), nullptr, elements / kWidth, kWidth,
+                            t.Floats(elements)};
+           }),
+      Work("Distinct rows", 0,
+           [](Tensors& t, GpuBackend&, int64_t elements) {
+             const int64_t n = elements / 16;
+             return DistinctRows{
+                 {{}, 0, t.Steps(n, 1), n}, t.Steps(n, 1), t.Steps(n + 1), t.Steps(n), t.Steps(1)};
+           }),
+  };
+}
+
 std::vector<KernelWorkload> Helpers() {
   const auto over = [](const char* name, int64_t divisor, auto make) {
     return Work(name, 0, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
@@ -321,7 +362,7 @@ std::vector<KernelWorkload> KernelWorkloads() {
       Multiplying("Product, 8 rows, 768 deep", 8, 768),
       Multiplying("Product, 8 rows, 50,257 deep", 8, 50'257),
   };
-  for (const auto& more : {Lookups(), Helpers()})
+  for (const auto& more : {Lookups(), Training(), Helpers()})
     workloads.insert(workloads.end(), more.begin(), more.end());
   return workloads;
 }

@@ -9,7 +9,8 @@ add_library(lossd_reference STATIC
   reference/product.cc
   reference/row_loss.cc
   reference/selections.cc
-  reference/sums.cc)
+  reference/sums.cc
+  reference/update.cc)
 target_include_directories(lossd_reference PUBLIC ${PROJECT_SOURCE_DIR}/common/include)
 
 # Contraction would fuse a multiply and an add on some targets only, even those of intrinsics.
@@ -19,6 +20,7 @@ target_compile_options(lossd_reference PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${exact
 if(LOSSD_HAS_CUDA)
   add_library(lossd_cuda_kernels STATIC
     cuda/cross_entropy.cu
+    cuda/distinct_rows.cu
     cuda/elementwise_loss.cu
     cuda/generate.cu
     cuda/indices.cu
@@ -28,7 +30,8 @@ if(LOSSD_HAS_CUDA)
     cuda/scan.cu
     cuda/selections.cu
     cuda/sort.cu
-    cuda/sums.cu)
+    cuda/sums.cu
+    cuda/update.cu)
   target_include_directories(lossd_cuda_kernels PUBLIC ${PROJECT_SOURCE_DIR}/common/include)
   lossd_compile_as_cuda(lossd_cuda_kernels ${LOSSD_CUDA_ARCHITECTURES})
 endif()
@@ -60,7 +63,8 @@ function(lossd_add_isa isa highway_target)
     cpu/product.cc
     cpu/row_loss.cc
     cpu/sums.cc
-    cpu/tiles.cc)
+    cpu/tiles.cc
+    cpu/update.cc)
   target_include_directories(lossd_kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/common/include)
   target_link_libraries(lossd_kernels_${isa} PRIVATE hwy::hwy)
   target_compile_definitions(lossd_kernels_${isa} PRIVATE

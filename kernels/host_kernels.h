@@ -30,6 +30,8 @@ struct HostKernels {
   void (*bag)(const Bag&, Range bags);
   void (*segment_sum)(const SegmentSum&, Range sorted_positions);
   void (*lookup_dots)(const LookupDots&, Range positions);
+  void (*add_rows)(const AddRows&, Range rows);
+  void (*update)(const Update&, Range rows);
 };
 
 // The largest block of a product that one call may be given, and the multiples at which blocks
@@ -53,6 +55,7 @@ void Run(const MaskRows& args, Range rows);
 void Run(const OffsetsToBounds& args);
 void Run(const Scan& args);
 void Run(const SortByRow& args);
+void Run(const DistinctRows& args);
 void Run(const SumTree& args);
 void Run(const Average& args);
 

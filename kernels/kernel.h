@@ -8,10 +8,11 @@
 namespace lossd::kernels {
 
 // Any one primitive, with its arguments.
-using Kernel = std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, Scan, SortByRow,
-                            TargetWeights, SumTiles, SumTree, Average, CrossEntropy, BestClasses,
-                            PickedLoss, RowLoss, HardestTriplets, MaskRows, ElementwiseLoss,
-                            Product, Gather, Bag, SegmentSum, LookupDots>;
+using Kernel =
+    std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, Scan, SortByRow, TargetWeights,
+                 SumTiles, SumTree, Average, CrossEntropy, BestClasses, PickedLoss, RowLoss,
+                 HardestTriplets, MaskRows, ElementwiseLoss, Product, Gather, Bag, SegmentSum,
+                 DistinctRows, LookupDots, AddRows, Update>;
 
 }  // namespace lossd::kernels
 

@@ -142,6 +142,7 @@ struct SumTiles {
   FloatsIn in;
   int64_t count = 0;
   float* tile_sums = nullptr;
+  bool squares = false;  // Sums the elements' squares.
 };
 
 // The second half of a row sum. No tile sum is -0.
@@ -341,6 +342,16 @@ struct SegmentSum {
   BagTrace trace;
   bool divide_by_frequency = false;
   FloatsOut out;
+  const int64_t* slots = nullptr;  // Optional, from DistinctRows: `out` then has only those rows.
+};
+
+// Lists the rows of a look-up in order, each once, and without the padding row.
+struct DistinctRows {
+  Lookup lookup;                   // Its table is not read.
+  const int64_t* order = nullptr;  // From SortByRow.
+  int64_t* slots = nullptr;        // [count + 1]: the rows that start before each sorted position.
+  int64_t* rows = nullptr;
+  int64_t* found = nullptr;  // How many `rows` there are.
 };
 
 // The gradient of per-sample weights: out[i] = table[rows[i]] . upstream[bag_of[i]].
@@ -349,6 +360,50 @@ struct LookupDots {
   const int64_t* bag_of = nullptr;
   FloatsIn upstream;
   FloatsOut out;
+};
+
+// Adds each row of `in` to its row of `out`.
+struct AddRows {
+  const float* in = nullptr;
+  const int64_t* rows = nullptr;  // Optional: the distinct rows of a tensor that `in` holds.
+  int64_t count = 0;
+  int64_t width = 0;
+  float* out = nullptr;
+  const int64_t* out_rows =
+      nullptr;  // Optional: those that `out` holds, in order; `rows` are some.
+  int64_t out_count = 0;
+};
+
+enum class UpdateRule : uint8_t { kSgd, kAdagrad, kRowwiseAdagrad, kAdamW };
+
+// The numbers in the rules of kernels/math/updates.h.
+struct UpdateRates {
+  float scale = 1;
+  float weight_decay = 0;
+  float kept = 1;
+  float rate = 0;
+  float epsilon = 0;
+  float first_decay = 0;
+  float first_share = 1;
+  float second_decay = 0;
+  float second_share = 1;
+  float second_correction = 1;
+  bool nesterov = false;
+};
+
+// An optimizer's step, in place. Rows that the gradient lacks are left alone, and so is their
+// state.
+struct Update {
+  UpdateRule rule = UpdateRule::kSgd;
+  UpdateRates rates;
+  const float* gradient = nullptr;
+  const int64_t* rows = nullptr;  // Optional: the distinct rows that `gradient` holds.
+  int64_t count = 0;
+  int64_t width = 0;
+  FloatsOut weights;
+  float* master = nullptr;  // The weights in float32, if they have 16 bits.
+  float* first = nullptr;   // For AdamW, and for SGD with momentum.
+  float* second = nullptr;  // For all but SGD.
 };
 
 }  // namespace lossd::kernels

@@ -19,6 +19,8 @@ extern const HostKernels kKernels = {
     .bag = RunBag,
     .segment_sum = RunSegmentSum,
     .lookup_dots = RunLookupDots,
+    .add_rows = RunAddRows,
+    .update = RunUpdate,
 };
 
 }  // namespace lossd::kernels::LOSSD_ISA

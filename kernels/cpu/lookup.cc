@@ -15,15 +15,6 @@ LOSSD_INLINE Slice PartOfRow(int64_t row, int64_t width, Slice columns) {
   return {row * width + columns.start, columns.count};
 }
 
-template <class Array>
-LOSSD_INLINE void Prefetch(Array array, Slice slice) {
-  // Past this much of a row, the hardware has noticed the stream.
-  constexpr int64_t kMostBytes = 1024;
-  const char* const address = AddressOf(array, slice.start);
-  const int64_t bytes = Least(kMostBytes, slice.count * ElementSize(array.type));
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) PrefetchToL2(address + offset);
-}
-
 LOSSD_INLINE const float* ReadRow(const Lookup& lookup, int64_t position, Slice columns,
                                   TileReader& reader) {
   if (position + kRowsAhead < lookup.count) {
@@ -149,7 +140,7 @@ void RunSegmentTile(const SegmentSum& args, Range segment, Slice columns) {
     if (sorted + kRowsAhead < args.lookup.count) {
       const int64_t ahead = args.order[sorted + kRowsAhead];
       Prefetch(args.upstream, PartOfRow(BagOf(args, ahead), width, columns));
-      Prefetch(args.out, PartOfRow(args.lookup.rows[ahead], width, columns));
+      Prefetch(args.out, PartOfRow(OutputRow(args, sorted + kRowsAhead), width, columns));
     }
     const int64_t position = args.order[sorted];
     const int64_t bag = BagOf(args, position);
@@ -169,7 +160,7 @@ void RunSegmentTile(const SegmentSum& args, Range segment, Slice columns) {
     });
   }
   if (args.divide_by_frequency) result.Divide(static_cast<float>(segment.end - segment.begin));
-  result.Write(args.out, PartOfRow(SortedRow(args, segment.begin), width, columns));
+  result.Write(args.out, PartOfRow(OutputRow(args, segment.begin), width, columns));
 }
 
 }  // namespace

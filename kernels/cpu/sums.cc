@@ -8,8 +8,10 @@ void RunSumTiles(const SumTiles& args, Range tiles) {
     const Slice slice = TileOf(tile, args.count);
     TileReader reader;
     const float* const in = reader.Read(args.in, slice);
-    args.tile_sums[tile] =
-        TileSum(slice.count, [&](int64_t i, auto vector) { return vector.Load(in + i); });
+    args.tile_sums[tile] = TileSum(slice.count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
+      const Floats value = vector.Load(in + i);
+      return args.squares ? value * value : value;
+    });
   }
 }
 

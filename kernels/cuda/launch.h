@@ -48,10 +48,14 @@ cudaError_t Launch(const Gather& args, const LaunchContext& context);
 cudaError_t Launch(const Bag& args, const LaunchContext& context);
 cudaError_t Launch(const SegmentSum& args, const LaunchContext& context);
 cudaError_t Launch(const LookupDots& args, const LaunchContext& context);
+cudaError_t Launch(const DistinctRows& args, const LaunchContext& context);
+cudaError_t Launch(const AddRows& args, const LaunchContext& context);
+cudaError_t Launch(const Update& args, const LaunchContext& context);
 
 // These read only the sizes in `args`, whose pointers may be null.
 int64_t ScratchBytes(const Scan& args, int multiprocessors);
 int64_t ScratchBytes(const SortByRow& args, int multiprocessors);
+int64_t ScratchBytes(const DistinctRows& args, int multiprocessors);
 int64_t ScratchBytes(const Product& args, int multiprocessors);
 template <class Args>
 int64_t ScratchBytes(const Args& /*args*/, int /*multiprocessors*/) {

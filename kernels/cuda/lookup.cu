@@ -1,6 +1,7 @@
 // Look-ups and their gradients. A thread owns four columns of one result row, so that sums keep
 // their order with no atomics, and neighbouring threads read neighbouring columns.
 
+#include "kernels/cuda/quad_grid.cuh"
 #include "kernels/cuda/tile.cuh"
 #include "kernels/math/bags.h"
 #include "kernels/math/elements.h"
@@ -10,31 +11,6 @@ namespace {
 
 // Rows that a thread fetches before it adds the first of them.
 constexpr int kRowsInFlight = 4;
-
-// Blocks are as wide as the rows, and as tall as that leaves room for.
-Grid ThreadForEachQuad(int64_t rows, int64_t columns, const LaunchContext& context) {
-  const int64_t quads = CeilDiv(columns, kQuad);
-  unsigned across = 1;
-  while (across < Least(quads, kBlockThreads)) across *= 2;
-  const unsigned down = kBlockThreads / across;
-  const unsigned blocks_across = Least(CeilDiv(quads, across), kMostBlocksInY);
-  return {{BlocksFor(rows, down, context), blocks_across}, {across, down}};
-}
-
-// Calls body(row, first column) for this thread's quads of that grid.
-template <class Body>
-LOSSD_DEVICE void QuadLoop(int64_t rows, int64_t columns, Body body) {
-  const int64_t row_step = int64_t{gridDim.x} * blockDim.y;
-  const int64_t column_step = gridDim.y * blockDim.x * kQuad;
-  for (int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; row < rows; row += row_step) {
-    int64_t column = (blockIdx.y * blockDim.x + threadIdx.x) * kQuad;
-    for (; column < columns; column += column_step) body(row, column);
-  }
-}
-
-LOSSD_DEVICE Quad QuadOfRow(int64_t row, int64_t column, int64_t width, bool present = true) {
-  return QuadAt(row * width + column, present ? width - column : 0);
-}
 
 // Where rows start between boundaries, quads are shifted back onto them, and reach further.
 LOSSD_INLINE int64_t ShiftedWidth(int64_t width) {
@@ -154,7 +130,8 @@ __global__ void __launch_bounds__(kBlockThreads, 8) SumSegments(const SegmentSum
     if (args.divide_by_frequency) {
       ForEachOfFour([&](int c) { sum[c] /= static_cast<float>(end - begin); });
     }
-    StoreQuad(args.out, QuadOfRow(row, column, lookup.width), sum);
+    const int64_t out_row = args.slots != nullptr ? args.slots[begin] : row;
+    StoreQuad(args.out, QuadOfRow(out_row, column, lookup.width), sum);
   });
 }
 

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kBlockThreads) SumEachTile(const SumTiles args
     const Tile<kWarp> tile(index * kTile, args.count - index * kTile);
     TileValues values;
     tile.Load(args.in, values);
-    const float sum = tile.Sum([&](int q, int c) { return values[q][c]; });
+    const float sum = tile.Sum(
+        [&](int q, int c) { return args.squares ? values[q][c] * values[q][c] : values[q][c]; });
     if (Lane() == 0) args.tile_sums[index] = sum;
   });
 }

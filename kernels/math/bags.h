@@ -28,17 +28,29 @@ LOSSD_INLINE auto Beats(V value, V maximum) {
   return Both(Not(value <= maximum), IsNumber(maximum));
 }
 
-LOSSD_INLINE int64_t SortedRow(const SegmentSum& args, int64_t i) {
+template <class Sorted>
+LOSSD_INLINE int64_t SortedRow(const Sorted& args, int64_t i) {
   return args.lookup.rows[args.order[i]];
 }
 
-// If a row's segment of the sorted positions starts at `i`, returns its end; else returns `i`.
-// The padding row has no segment.
-LOSSD_INLINE int64_t SegmentEnd(const SegmentSum& args, int64_t i) {
+// Whether a row's segment of the sorted positions starts at `i`. The padding row has no segment.
+template <class Sorted>
+LOSSD_INLINE bool StartsSegment(const Sorted& args, int64_t i) {
   const int64_t row = SortedRow(args, i);
-  if (row == args.lookup.padding_row || (i > 0 && SortedRow(args, i - 1) == row)) return i;
+  return row != args.lookup.padding_row && (i == 0 || SortedRow(args, i - 1) != row);
+}
+
+// The end of the segment that starts at `i`; or `i`, if none does.
+LOSSD_INLINE int64_t SegmentEnd(const SegmentSum& args, int64_t i) {
+  if (!StartsSegment(args, i)) return i;
+  const int64_t row = SortedRow(args, i);
   while (i < args.lookup.count && SortedRow(args, i) == row) ++i;
   return i;
+}
+
+// Where the sum of the segment that starts at `i` goes.
+LOSSD_INLINE int64_t OutputRow(const SegmentSum& args, int64_t i) {
+  return args.slots != nullptr ? args.slots[i] : SortedRow(args, i);
 }
 
 LOSSD_INLINE int64_t BagOf(const SegmentSum& args, int64_t position) {

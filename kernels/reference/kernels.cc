@@ -16,6 +16,8 @@ const HostKernels& ReferenceKernels() {
       .bag = reference::RunBag,
       .segment_sum = reference::RunSegmentSum,
       .lookup_dots = reference::RunLookupDots,
+      .add_rows = reference::RunAddRows,
+      .update = reference::RunUpdate,
   };
   return kKernels;
 }

@@ -16,6 +16,8 @@ void RunGather(const Gather& args, Range positions);
 void RunBag(const Bag& args, Range bags);
 void RunSegmentSum(const SegmentSum& args, Range sorted_positions);
 void RunLookupDots(const LookupDots& args, Range positions);
+void RunAddRows(const AddRows& args, Range rows);
+void RunUpdate(const Update& args, Range rows);
 
 }  // namespace lossd::kernels::reference
 

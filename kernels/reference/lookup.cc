@@ -72,7 +72,7 @@ void RunSegmentSum(const SegmentSum& args, Range sorted_positions) {
     const Range segment = {i, SegmentEnd(args, i)};
     if (segment.end == i) continue;
     for (int64_t column = 0; column < width; ++column) {
-      Store(args.out, SortedRow(args, i) * width + column, SegmentColumn(args, segment, column));
+      Store(args.out, OutputRow(args, i) * width + column, SegmentColumn(args, segment, column));
     }
   }
 }

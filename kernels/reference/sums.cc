@@ -7,7 +7,10 @@ namespace lossd::kernels {
 
 void reference::RunSumTiles(const SumTiles& args, Range tiles) {
   for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-    args.tile_sums[tile] = TileSum(tile, args.count, [&](int64_t i) { return Load(args.in, i); });
+    args.tile_sums[tile] = TileSum(tile, args.count, [&](int64_t i) {
+      const float value = Load(args.in, i);
+      return args.squares ? value * value : value;
+    });
   }
 }
 

@@ -78,6 +78,7 @@ class Launcher {
   void operator()(const kernels::OffsetsToBounds& args) { kernels::Run(args); }
   void operator()(const kernels::Scan& args) { kernels::Run(args); }
   void operator()(const kernels::SortByRow& args) { kernels::Run(args); }
+  void operator()(const kernels::DistinctRows& args) { kernels::Run(args); }
   void operator()(const kernels::SumTree& args) { kernels::Run(args); }
   void operator()(const kernels::Average& args) { kernels::Run(args); }
   void operator()(const kernels::Generate& args) { OverTiles(kernels_.generate, args); }
@@ -102,6 +103,12 @@ class Launcher {
   }
   void operator()(const kernels::MaskRows& args) {
     Over(kernels::Run, args, args.rows, args.width);
+  }
+  void operator()(const kernels::AddRows& args) {
+    Over(kernels_.add_rows, args, args.count, args.width);
+  }
+  void operator()(const kernels::Update& args) {
+    Over(kernels_.update, args, args.count, args.width);
   }
   void operator()(const kernels::BestClasses& args) {
     Over(kernels_.best_classes, args, args.rows, args.classes);

@@ -20,6 +20,9 @@ class Runner {
   void operator()(const OffsetsToBounds& args) { Run(args); }
   void operator()(const Scan& args) { Run(args); }
   void operator()(const SortByRow& args) { Run(args); }
+  void operator()(const DistinctRows& args) { Run(args); }
+  void operator()(const AddRows& args) { kernels_.add_rows(args, {0, args.count}); }
+  void operator()(const Update& args) { kernels_.update(args, {0, args.count}); }
   void operator()(const SumTree& args) { Run(args); }
   void operator()(const Average& args) { Run(args); }
   void operator()(const Generate& args) { kernels_.generate(args, Tiles(args.count)); }

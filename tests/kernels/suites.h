@@ -23,10 +23,12 @@ struct Suite {
 
 std::vector<Suite> BasicSuites();
 std::vector<Suite> LossSuites();
+std::vector<Suite> TrainingSuites();
 
 inline std::vector<Suite> AllSuites() {
   std::vector<Suite> suites = BasicSuites();
   for (const Suite& suite : LossSuites()) suites.push_back(suite);
+  for (const Suite& suite : TrainingSuites()) suites.push_back(suite);
   return suites;
 }
 
