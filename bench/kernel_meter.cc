@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <regex>
 
 #include "bench/kernel_workloads.h"
 #include "tests/gpusim/control.h"
@@ -60,13 +61,14 @@ double Median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-void Time(GpuBackend& gpu, int64_t elements) {
+void Time(GpuBackend& gpu, int64_t elements, const std::regex& names) {
   constexpr int kTurns = 7;
   const size_t copy_size = elements * sizeof(float);
   std::printf("%s\n\n| Work | ms | GB/s of the least bytes | Share of a copy's | TFLOP/s |\n",
               gpu.name().c_str());
   std::puts("| --- | ---: | ---: | ---: | ---: |");
   for (const KernelWorkload& workload : KernelWorkloads()) {
+    if (!std::regex_search(workload.name, names)) continue;
     const Prepared work = workload.prepare(gpu, elements);
     std::byte* const copy = gpu.Allocate(2 * copy_size);
     const auto bytes = static_cast<double>(work.least_bytes);
@@ -92,7 +94,8 @@ void Time(GpuBackend& gpu, int64_t elements) {
 }  // namespace
 }  // namespace lossd::kernels
 
-// An argument gives the elements of the timed tensors, and has even the simulator timed.
+// kernel_meter [ELEMENTS [NAMES]]: the size of the timed tensors, and a regular expression that
+// picks the work. With an argument, even the simulator is timed.
 int main(int argc, char** argv) {
   constexpr int64_t kPastEveryCache = 128 << 20;
   try {
@@ -101,7 +104,8 @@ int main(int argc, char** argv) {
         simulator != nullptr && argc == 1) {
       return lossd::kernels::CountTraffic(gpu, *simulator) ? EXIT_SUCCESS : EXIT_FAILURE;
     }
-    lossd::kernels::Time(gpu, argc > 1 ? std::stoll(argv[1]) : kPastEveryCache);
+    lossd::kernels::Time(gpu, argc > 1 ? std::stoll(argv[1]) : kPastEveryCache,
+                         std::regex(argc > 2 ? argv[2] : ""));
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

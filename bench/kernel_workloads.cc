@@ -1,7 +1,7 @@
 #include "bench/kernel_workloads.h"
 
+#include <algorithm>
 #include <random>
-#include <set>
 
 #include "kernels/math/lane.h"
 
@@ -44,8 +44,12 @@ class Tensors {
   int64_t* Below(int64_t bound, int64_t count) {
     std::mt19937_64 random(1);
     std::vector<int64_t> values(count);
-    for (int64_t& value : values) value = static_cast<int64_t>(random() % bound);
-    distinct = std::ssize(std::set(values.begin(), values.end()));
+    std::vector<bool> drawn(bound);
+    for (int64_t& value : values) {
+      value = static_cast<int64_t>(random() % bound);
+      drawn[value] = true;
+    }
+    distinct = std::count(drawn.begin(), drawn.end(), true);
     return Int64s(values);
   }
 
