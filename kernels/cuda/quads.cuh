@@ -105,6 +105,16 @@ LOSSD_DEVICE Fetched Fetch(FloatsIn in, const Quad& quad, float absent = 0.0F) {
   return words;
 }
 
+// For a caller that knows the quad at `start` to be one access.
+LOSSD_DEVICE Fetched FetchWhole(FloatsIn in, int64_t start) {
+  if (in.type == DType::kFloat32) {
+    return *reinterpret_cast<const Fetched*>(static_cast<const float*>(in.data) + start);
+  }
+  const uint2 pairs =
+      *reinterpret_cast<const uint2*>(static_cast<const uint16_t*>(in.data) + start);
+  return {pairs.x, pairs.y};
+}
+
 LOSSD_DEVICE Four<float> Widen(DType type, const Fetched& words) {
   const auto half = [&](int c) { return static_cast<uint16_t>(words[c / 2] >> (c % 2 * 16)); };
   Four<float> values;
