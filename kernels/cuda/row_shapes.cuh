@@ -22,13 +22,15 @@ class OneSum {
   float total_ = 0.0F;
 };
 
-// Four threads for a row. A warp has eight rows, so its reads adjoin also where the classes lie far
-// apart, as an image's do.
+// A few threads for a row. A warp has several rows, so its reads adjoin also where the classes lie
+// far apart, as an image's do.
+template <int kRowThreads, int kQuads = kMostQuads>
 struct NarrowRows {
   using Tree = OneSum;
-  static constexpr int kThreads = 4;  // Of a tile.
+  using Tile = cuda::Tile<kRowThreads, kQuads>;
+  static constexpr int kThreads = kRowThreads;  // Of a tile.
   static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kMostWidth = Tile<kThreads>::kLength;
+  static constexpr int kMostWidth = Tile::kLength;
   static constexpr bool kKeepsRow = true;
 
   static RowLayout Layout(int64_t /*width*/) { return {{kThreads, kMostThreads / kThreads}}; }
@@ -47,6 +49,7 @@ struct NarrowRows {
 // A warp for each tile of a row. Rows of one tile share a block, and need no barrier.
 struct ShortRows {
   using Tree = OneSum;
+  using Tile = cuda::Tile<kWarp>;
   static constexpr int kThreads = kWarp;
   static constexpr int kMostThreads = 256;
   static constexpr int kMostWidth = kMostThreads / kWarp * kTile;
@@ -73,6 +76,7 @@ struct ShortRows {
 template <int kMostWarps>
 struct LongRows {
   using Tree = WarpPairTree;
+  using Tile = cuda::Tile<kWarp>;
   static constexpr int kThreads = kWarp;
   static constexpr int kMostThreads = kMostWarps * kWarp;
   static constexpr bool kKeepsRow = false;
