@@ -7,7 +7,6 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,15 +14,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+import training
 from definitions import function_of
+from timing import Timer, check_agreement, speed_up, time_in_turns, timer_of
 from workloads import WORKLOADS, Tensors, Workload
-
-# Runs that many times, and returns the seconds of each.
-Timer = Callable[[int], list[float]]
-
-TURN_SECONDS = 0.1
-# Long enough for PyTorch's idle threads to stop spinning.
-PAUSE_SECONDS = 0.05
 
 
 def pytorch_step(workload: Workload, tensors: Tensors, *, compiled: bool) -> Callable[[], Tensors]:
@@ -42,17 +36,6 @@ def pytorch_step(workload: Workload, tensors: Tensors, *, compiled: bool) -> Cal
         return {"output": output, **dict(zip(workload.wrt, grads, strict=True))}
 
     return step
-
-
-def timer_of(step: Callable[[], object], device: torch.device) -> Timer:
-    def once() -> float:
-        start = time.perf_counter()
-        step()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # A call of lossd's also ends with its kernels.
-        return time.perf_counter() - start
-
-    return lambda count: [once() for _ in range(count)]
 
 
 @contextmanager
@@ -80,31 +63,6 @@ def engine(
 
             ask(0)  # Waits until the results are written.
             yield ask, load_file(results)
-
-
-def check_agreement(ours: Tensors, theirs: Tensors) -> None:
-    """A fast wrong answer must not count."""
-    for name, expected in theirs.items():
-        tolerance = 2e-2 if expected.dtype == torch.bfloat16 else 1e-4
-        error = (ours[name].float() - expected.float().cpu()).abs().max()
-        if not error <= tolerance * expected.abs().max().item():
-            raise SystemExit(f"lossd and PyTorch disagree on '{name}' by {error}")
-
-
-def time_in_turns(timers: list[Timer], turns: int) -> list[list[float]]:
-    """Each timer's median in each turn."""
-    counts = [max(3, round(TURN_SECONDS / min(timer(3)))) for timer in timers]
-    medians: list[list[float]] = [[] for _ in timers]
-    for _ in range(turns):
-        for timer, count, seconds in zip(timers, counts, medians, strict=True):
-            time.sleep(PAUSE_SECONDS)
-            seconds.append(statistics.median(timer(count)))
-    return medians
-
-
-def speed_up(ours: list[float], theirs: list[float]) -> float:
-    """Compared turn by turn, so that a slow spell of the machine falls on both sides."""
-    return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
 
 
 def measure_alone(workload: Workload, args: argparse.Namespace) -> str:
@@ -152,6 +110,7 @@ def measure(workload: Workload, args: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--timer", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--server", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--device", default="cpu", help="of both sides, such as cuda:0")
     parser.add_argument("--torch-device", help="PyTorch's device, if it is to differ")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -171,6 +130,8 @@ def main() -> None:
     for workload in WORKLOADS:
         if args.only in workload.name:
             print(measure(workload, args), flush=True)
+    if args.only in training.NAME:
+        training.print_table(args)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 add_library(lossd_client STATIC
+  cpp/checkpoints.cc
   cpp/client.cc
   cpp/connection.cc
   cpp/lease.cc
@@ -11,6 +12,7 @@ target_link_libraries(lossd_client PUBLIC lossd_common PRIVATE lossd_wire Thread
 add_executable(lossctl
   cli/built_in_calls.cc
   cli/call_words.cc
+  cli/checkpoints.cc
   cli/compute.cc
   cli/describe.cc
   cli/main.cc

@@ -11,25 +11,15 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "common/macros.h"
 
 namespace lossd {
 namespace {
 
-Violation FileError(const char* verb, const std::string& path, int code) {
+Violation FileError(const std::string& verb, const std::string& path, int code) {
   return {.reason = reason::kInvalidValue,
           .message = absl::StrCat("cannot ", verb, " ", path, ": ",
                                   std::generic_category().message(code), ".")};
-}
-
-bool WriteAll(int file, const std::vector<ByteSpan>& pieces) {
-  for (ByteSpan rest : pieces) {
-    while (!rest.empty()) {
-      const ssize_t written = write(file, rest.data(), rest.size());
-      if (written < 0 && errno != EINTR) return false;
-      if (written > 0) rest = rest.subspan(written);
-    }
-  }
-  return fsync(file) == 0;
 }
 
 }  // namespace
@@ -50,15 +40,46 @@ Result<SharedBytes> MapFile(const std::string& path) {
                      std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
 }
 
+Violation DiskFailure(const std::string& verb, const std::string& path, int code) {
+  const bool is_full = code == ENOSPC || code == EDQUOT || code == EFBIG;
+  Violation failure = FileError(verb, path, code);
+  failure.reason = is_full ? reason::kDiskFull : reason::kDiskFailed;
+  failure.fix = is_full ? "make room on that disk. What it held before is unchanged."
+                        : "check that the folder exists, and that this process may write there.";
+  return failure;
+}
+
+FileWriter::FileWriter(std::string path)
+    : path_(std::move(path)),
+      partial_(absl::StrCat(path_, ".", getpid(), ".partial")),
+      file_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
+      failure_(file_ < 0 ? errno : 0) {}
+
+FileWriter::~FileWriter() {
+  if (file_ < 0) return;
+  close(file_);
+  unlink(partial_.c_str());
+}
+
+Status FileWriter::Append(ByteSpan bytes) {
+  while (failure_ == 0 && !bytes.empty()) {
+    const ssize_t written = write(file_, bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) failure_ = errno;
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+  return failure_ == 0 ? Status(Ok{}) : DiskFailure("write", path_, failure_);
+}
+
+Status FileWriter::Commit() {
+  if (failure_ == 0 && (fsync(file_) != 0 || std::rename(partial_.c_str(), path_.c_str()) != 0))
+    failure_ = errno;
+  return failure_ == 0 ? Status(Ok{}) : DiskFailure("write", path_, failure_);
+}
+
 Status WriteFile(const std::string& path, const std::vector<ByteSpan>& pieces) {
-  const std::string partial = absl::StrCat(path, ".", getpid(), ".partial");
-  const int file = open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (file < 0) return FileError("write", path, errno);
-  const absl::Cleanup closer = [file] { close(file); };
-  if (WriteAll(file, pieces) && std::rename(partial.c_str(), path.c_str()) == 0) return Ok{};
-  const int code = errno;
-  unlink(partial.c_str());
-  return FileError("write", path, code);
+  FileWriter file(path);
+  for (const ByteSpan piece : pieces) LOSSD_RETURN_IF_ERROR(file.Append(piece));
+  return file.Commit();
 }
 
 }  // namespace lossd

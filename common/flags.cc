@@ -47,6 +47,19 @@ void SuggestIfMisspelt(const std::string& word) {
   }
 }
 
+// Abseil would keep only the last list, in silence.
+void RefuseRepeatedLists(int argc, char** argv) {
+  for (const auto& [name, flag] : OwnFlags()) {
+    const auto sets_it = [&, &wanted = name](std::string_view word) {
+      return word.substr(0, word.find('=')) == wanted;
+    };
+    if (!flag->IsOfType<std::vector<std::string>>()) continue;
+    if (std::count_if(argv + 1, argv + argc, sets_it) < 2) continue;
+    std::cerr << name << " is given twice. Give it once, with commas between its values.\n";
+    std::exit(EXIT_FAILURE);
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> ParseFlags(int argc, char** argv, const std::string& usage) {
@@ -56,6 +69,7 @@ std::vector<std::string> ParseFlags(int argc, char** argv, const std::string& us
     std::exit(EXIT_SUCCESS);
   }
   std::for_each(argv + 1, argv + argc, SuggestIfMisspelt);
+  RefuseRepeatedLists(argc, argv);
   absl::SetProgramUsageMessage(usage);
   absl::FlagsUsageConfig config;
   config.version_string = [] { return "lossd " LOSSD_VERSION "\n"; };

@@ -74,37 +74,50 @@ Result<TensorMap> ParseSafetensors(const SharedBytes& file) {
   const SharedBytes data = {rest.subspan(length), file.owner};
   TensorMap tensors;
   for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
+    if (name == kSafetensorsMetadata) continue;
     LOSSD_ASSIGN_OR_RETURN(tensors[name], ParseEntry(name, entry, data));
   }
   return tensors;
 }
 
-Status WriteSafetensors(const std::string& path, const TensorMap& tensors) {
-  if (tensors.contains("__metadata__")) {
+Result<SafetensorsLayout> LayOutSafetensors(const TensorMap& tensors) {
+  if (tensors.contains(kSafetensorsMetadata)) {
     return Violation{.reason = reason::kInvalidValue,
                      .message = "safetensors keeps the name '__metadata__' for itself.",
                      .fix = "use another name, or a .npy file."};
   }
   json header = json::object();
-  std::vector<ByteSpan> pieces(2);
-  size_t offset = 0;
+  SafetensorsLayout layout;
+  int64_t offset = 0;
   // Widest types first, so that every tensor is aligned.
   for (const int width : {8, 4, 2, 1}) {
     for (const auto& [name, tensor] : tensors) {
       if (ElementSize(tensor.dtype) != width) continue;
+      const int64_t end = offset + ByteCount(tensor.dtype, tensor.shape);
       header[name] = {{"dtype", kTypeNames.at(static_cast<size_t>(tensor.dtype))},
                       {"shape", tensor.shape},
-                      {"data_offsets", {offset, offset + tensor.bytes.size()}}};
-      offset += tensor.bytes.size();
-      pieces.push_back(tensor.bytes);
+                      {"data_offsets", {offset, end}}};
+      offset = end;
+      layout.order.push_back(name);
     }
   }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t length = text.size();
-  pieces[0] = std::as_bytes(std::span(&length, 1));
-  pieces[1] = std::as_bytes(std::span(text));
+  if (length > kMaxHeaderBytes) {
+    return Violation{
+        .reason = reason::kLimitExceeded,
+        .message = absl::StrCat(tensors.size(), " tensors are too many for safetensors."),
+        .fix = "keep fewer, or give them shorter names."};
+  }
+  layout.header = std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
+  return layout;
+}
+
+Status WriteSafetensors(const std::string& path, const TensorMap& tensors) {
+  LOSSD_ASSIGN_OR_RETURN(const SafetensorsLayout layout, LayOutSafetensors(tensors));
+  std::vector<ByteSpan> pieces = {std::as_bytes(std::span(layout.header))};
+  for (const std::string& name : layout.order) pieces.push_back(tensors.at(name).bytes);
   return WriteFile(path, pieces);
 }
 

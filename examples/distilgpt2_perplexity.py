@@ -32,9 +32,7 @@ def main(address: str) -> int:
     hidden, labels = model.transformer(ids).last_hidden_state[0, :-1], ids[0, 1:]
     with lossd.connect(address) as client:
         lt.set_client(client)
-        head = lt.nn.LinearCrossEntropyLoss(
-            client.put(None, model.lm_head.weight), reduction="none"
-        )
+        head = lt.nn.LinearCrossEntropyLoss.from_pretrained(model.lm_head.weight, reduction="none")
         losses = head(hidden, labels)
         alone = torch.stack(
             [head(state, label) for state, label in zip(hidden, labels, strict=True)]

@@ -1,12 +1,14 @@
 set(generated ${PROJECT_BINARY_DIR}/generated)
 set(protos
   google/rpc/status
+  lossd/v1/checkpoints
   lossd/v1/compute
   lossd/v1/describe
   lossd/v1/errors
   lossd/v1/residents
   lossd/v1/service
-  lossd/v1/tensor)
+  lossd/v1/tensor
+  lossd/v1/training)
 list(TRANSFORM protos APPEND .proto OUTPUT_VARIABLE inputs)
 list(APPEND protos lossd/v1/service.grpc)
 list(TRANSFORM protos PREPEND ${generated}/)

@@ -64,7 +64,10 @@ Resident FromProto(const v1::Resident& resident) {
           .shape = ToVector(resident.shape()),
           .devices = ToVector(resident.devices()),
           .origin = resident.origin(),
-          .leased = resident.leased()};
+          .leased = resident.leased(),
+          .group = resident.group(),
+          .revision = resident.revision(),
+          .read_only = resident.read_only()};
 }
 
 v1::Resident ToProto(const Resident& resident) {
@@ -77,6 +80,21 @@ v1::Resident ToProto(const Resident& resident) {
   Assign(proto.mutable_devices(), resident.devices);
   proto.set_origin(resident.origin);
   proto.set_leased(resident.leased);
+  proto.set_group(resident.group);
+  proto.set_revision(resident.revision);
+  proto.set_read_only(resident.read_only);
+  return proto;
+}
+
+Checkpoint FromProto(const v1::Checkpoint& checkpoint) {
+  return {checkpoint.name(), checkpoint.folder(), checkpoint.size_bytes()};
+}
+
+v1::Checkpoint ToProto(const Checkpoint& checkpoint) {
+  v1::Checkpoint proto;
+  proto.set_name(checkpoint.name);
+  proto.set_folder(checkpoint.folder);
+  proto.set_size_bytes(checkpoint.size_bytes);
   return proto;
 }
 

@@ -7,6 +7,7 @@
 
 #include "lossd/error.h"
 #include "lossd/types.h"
+#include "lossd/v1/checkpoints.pb.h"
 #include "lossd/v1/errors.pb.h"
 #include "lossd/v1/residents.pb.h"
 
@@ -23,6 +24,7 @@ Value FromProto(const v1::Value& value);
 Options FromProto(const ProtoOptions& options);
 ResidentRef FromProto(const v1::ResidentRef& ref);
 Resident FromProto(const v1::Resident& resident);
+Checkpoint FromProto(const v1::Checkpoint& checkpoint);
 Error FromProto(const v1::ErrorDetail& detail);
 
 v1::DType ToProto(DType dtype);
@@ -30,6 +32,7 @@ v1::Value ToProto(const Value& value);
 ProtoOptions ToProto(const Options& options);
 v1::ResidentRef ToProto(const ResidentRef& ref);
 v1::Resident ToProto(const Resident& resident);
+v1::Checkpoint ToProto(const Checkpoint& checkpoint);
 v1::ErrorDetail ToProto(const Error& error);
 
 template <class Repeated>

@@ -52,20 +52,41 @@ add_library(lossd_ops STATIC
   ops/triplet_margin_loss.cc)
 target_link_libraries(lossd_ops PUBLIC lossd_devices)
 
-add_library(lossd_store STATIC store/leases.cc store/store.cc)
+add_library(lossd_store STATIC store/access.cc store/leases.cc store/store.cc)
 target_link_libraries(lossd_store PUBLIC lossd_devices)
 
+add_library(lossd_training STATIC
+  training/gradient.cc
+  training/group.cc
+  training/optimizers.cc
+  training/round.cc
+  training/trainer.cc)
+target_link_libraries(lossd_training PUBLIC lossd_ops lossd_store PRIVATE absl::time)
+
+add_library(lossd_checkpoints STATIC
+  checkpoints/checkpoints.cc
+  checkpoints/data_dir.cc
+  checkpoints/loading.cc
+  checkpoints/manifest.cc
+  checkpoints/snapshot.cc)
+target_link_libraries(lossd_checkpoints
+  PUBLIC lossd_training
+  PRIVATE lossd_files nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog)
+
 add_library(lossd_engine STATIC
+  engine/accumulation.cc
   engine/admission.cc
   engine/checked_call.cc
   engine/computation.cc
+  engine/contents.cc
   engine/execution.cc
   engine/placement.cc
   engine/residents.cc
   engine/tensor_checks.cc)
-target_link_libraries(lossd_engine PUBLIC lossd_ops lossd_store)
+target_link_libraries(lossd_engine PUBLIC lossd_training)
 
 add_library(lossd_rpc STATIC
+  rpc/checkpoint_service.cc
   rpc/chunks.cc
   rpc/decode.cc
   rpc/encode.cc
@@ -73,13 +94,14 @@ add_library(lossd_rpc STATIC
   rpc/server.cc
   rpc/service.cc
   rpc/status.cc
-  rpc/tensor_streams.cc)
+  rpc/tensor_streams.cc
+  rpc/training_service.cc)
 target_compile_definitions(lossd_rpc PRIVATE LOSSD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lossd_rpc
-  PUBLIC lossd_engine
+  PUBLIC lossd_checkpoints lossd_engine
   PRIVATE lossd_wire gRPC::grpc++_reflection)
 
-add_executable(lossd device_flags.cc machine.cc main.cc)
+add_executable(lossd device_flags.cc machine.cc main.cc storage_flags.cc)
 set_property(TARGET lossd PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_libraries(lossd PRIVATE lossd_flags lossd_gpus lossd_rpc spdlog::spdlog)
 # Only reflection uses the service's descriptor, so the linker would drop it.

@@ -14,6 +14,7 @@
 #include "server/device_flags.h"
 #include "server/ops/options.h"
 #include "server/rpc/server.h"
+#include "server/storage_flags.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
           "HOST:PORT, where port 0 picks one, or unix:PATH.");
@@ -91,18 +92,25 @@ Status Serve() {
   LOSSD_ASSIGN_OR_RETURN(const Pools pools, PoolsFromFlags());
   LogLayout(pools);
   Store store(absl::ToChronoMilliseconds(lease_grace));
-  LOSSD_ASSIGN_OR_RETURN(const auto server,
-                         Server::Start({pools, store}, absl::GetFlag(FLAGS_listen)));
+  Trainer trainer(store);
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
+  LOSSD_ASSIGN_OR_RETURN(const auto checkpoints, StorageFromFlags(pools, store, trainer));
+  LOSSD_ASSIGN_OR_RETURN(auto server, Server::Start({pools, store, trainer}, checkpoints.get(),
+                                                    absl::GetFlag(FLAGS_listen)));
   std::cout << "listening on " << server->address() << '\n' << std::flush;
 
-  while (Health(pools).ok()) {
-    if (stop.Await(absl::Milliseconds(100))) return Health(pools);
+  bool stopped = false;
+  while (!stopped && Health(pools).ok()) stopped = stop.Await(absl::Milliseconds(100));
+  if (!stopped) {
+    server->ReportUnhealthy();
+    spdlog::warn("{} Health is NOT_SERVING, and the server stops in {}.",
+                 Health(pools).error().violations[0].message, absl::FormatDuration(failure_grace));
+    stop.Await(failure_grace);
+    ExitAfter(kDrainTime + std::chrono::seconds(5));
   }
-  server->ReportUnhealthy();
-  spdlog::warn("{} Health is NOT_SERVING, and the server stops in {}.",
-               Health(pools).error().violations[0].message, absl::FormatDuration(failure_grace));
-  stop.Await(failure_grace);
-  ExitAfter(kDrainTime + std::chrono::seconds(5));
+  server.reset();
+  // After a failure, it works only if no resident was on that device alone.
+  if (checkpoints != nullptr) LOSSD_RETURN_IF_ERROR(checkpoints->Close());
   return Health(pools);
 }
 

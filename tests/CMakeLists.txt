@@ -1,6 +1,7 @@
 find_package(GTest CONFIG REQUIRED)
 
 add_executable(lossd_tests
+  cpp/access_test.cc
   cpp/device_test.cc
   cpp/engine_test.cc
   cpp/files_test.cc
@@ -10,6 +11,7 @@ add_executable(lossd_tests
   cpp/placement_test.cc
   cpp/same_bits_test.cc
   cpp/store_test.cc
+  cpp/training_test.cc
   cpp/client_test.cc
   support/opaque_device.cc
   support/random_calls.cc

@@ -31,6 +31,11 @@ struct Invocation {
   Flags flags;
 };
 
+// Empty if it was left out.
+inline std::string OptionalWord(const Invocation& invocation, size_t index) {
+  return index < invocation.words.size() ? invocation.words[index] : "";
+}
+
 Status RunStatus(const Invocation& invocation);
 Status RunOps(const Invocation& invocation);
 
@@ -41,6 +46,10 @@ Status RunGet(const Invocation& invocation);
 Status RunMove(const Invocation& invocation);
 Status RunReplicate(const Invocation& invocation);
 Status RunDelete(const Invocation& invocation);
+Status RunSave(const Invocation& invocation);
+Status RunCheckpoints(const Invocation& invocation);
+Status RunRestore(const Invocation& invocation);
+Status RunDiscard(const Invocation& invocation);
 
 Status RunCompute(const Invocation& invocation);
 Status RunVerify(const Invocation& invocation);

@@ -39,7 +39,7 @@ struct Command {
   const char* summary;
 };
 
-constexpr std::array<Command, 11> kCommands = {{
+constexpr std::array<Command, 15> kCommands = {{
     {"status", "", 0, 0, RunStatus, "Show the devices, their memory, and the pools."},
     {"ops", "[OP]", 0, 1, RunOps, "List the ops, or show one."},
     {"list", "[PREFIX]", 0, 1, RunList, "List the resident tensors."},
@@ -49,6 +49,10 @@ constexpr std::array<Command, 11> kCommands = {{
     {"move", "NAME DEVICE", 2, 2, RunMove, "Move one."},
     {"replicate", "NAME [POOL]", 1, 2, RunReplicate, "Copy one to each device of a pool."},
     {"delete", "NAME", 1, 1, RunDelete, "Delete one."},
+    {"save", "[NAME]", 0, 1, RunSave, "Save a checkpoint."},
+    {"checkpoints", "", 0, 0, RunCheckpoints, "List the checkpoints, oldest first."},
+    {"restore", "[NAME]", 0, 1, RunRestore, "Restore one, by default the newest."},
+    {"discard", "NAME", 1, 1, RunDiscard, "Delete one from the disk."},
     {"compute", "OP WORD...", 1, SIZE_MAX, RunCompute, "Run an op."},
     {"verify", "[OP WORD...]", 0, SIZE_MAX, RunVerify,
      "Compare every device's bits, on a call or a built-in set."},
@@ -57,7 +61,7 @@ constexpr std::array<Command, 11> kCommands = {{
 std::string Usage() {
   std::string usage = "Usage: lossctl COMMAND [FLAGS]\n\n";
   for (const Command& command : kCommands) {
-    absl::StrAppendFormat(&usage, "  %-9s %-29s %s\n", command.name, command.words,
+    absl::StrAppendFormat(&usage, "  %-11s %-29s %s\n", command.name, command.words,
                           command.summary);
   }
   return usage + R"(

@@ -33,10 +33,6 @@ Result<ResidentName> NewName(const Invocation& invocation) {
   return ResidentName{invocation.words[0], invocation.flags.replace, invocation.flags.origin};
 }
 
-std::string OptionalWord(const Invocation& invocation, size_t index) {
-  return index < invocation.words.size() ? invocation.words[index] : "";
-}
-
 }  // namespace
 
 Status RunList(const Invocation& invocation) {

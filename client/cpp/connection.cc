@@ -16,21 +16,22 @@ constexpr std::array kCodeNames = {
     "ABORTED",   "OUT_OF_RANGE",   "UNIMPLEMENTED",     "INTERNAL",           "UNAVAILABLE",
     "DATA_LOSS", "UNAUTHENTICATED"};
 
-std::unique_ptr<Stub> MakeStub(const std::string& address) {
+Connection::Stubs MakeStubs(const std::string& address) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   // Notices a server whose machine has gone, and finds one that is back within a second.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
-  return v1::LossdService::NewStub(
-      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+  const auto channel =
+      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  return {v1::LossdService::NewStub(channel), v1::CheckpointService::NewStub(channel)};
 }
 
 }  // namespace
 
 Connection::Connection(const std::string& address, ClientOptions options)
-    : address_(address), options_(std::move(options)), stub_(MakeStub(address)) {}
+    : address_(address), options_(std::move(options)), stubs_(MakeStubs(address)) {}
 
 void Connection::Prepare(grpc::ClientContext& context, bool with_deadline) const {
   if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);

@@ -17,28 +17,32 @@ inline constexpr int64_t kMaxUnaryBytes = 1 << 20;
 
 using Bytes = std::span<const std::byte>;
 using Stub = v1::LossdService::Stub;
+using CheckpointStub = v1::CheckpointService::Stub;
 
 // A channel, and the mechanics of each kind of RPC on it. Thread-safe.
 class Connection {
  public:
+  using Stubs = std::tuple<std::unique_ptr<Stub>, std::unique_ptr<CheckpointStub>>;
+
   Connection(const std::string& address, ClientOptions options);
 
   const ClientOptions& options() const { return options_; }
-  Stub& stub() const { return *stub_; }
+  Stub& stub() const { return *std::get<0>(stubs_); }
 
   // Adds the token, and the deadline unless the call is to stay open.
   void Prepare(grpc::ClientContext& context, bool with_deadline = true) const;
 
   Status ToStatus(const grpc::Status& status) const;
 
-  template <class Request, class Response>
-  Result<Response> Unary(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                      Response*),
+  template <class AnyStub, class Request, class Response>
+  Result<Response> Unary(grpc::Status (AnyStub::*method)(grpc::ClientContext*, const Request&,
+                                                         Response*),
                          const Request& request) const {
     grpc::ClientContext context;
     Prepare(context);
     Response response;
-    Status status = ToStatus((stub().*method)(&context, request, &response));
+    Status status = ToStatus(
+        (std::get<std::unique_ptr<AnyStub>>(stubs_).get()->*method)(&context, request, &response));
     if (!status.ok()) return std::move(status).error();
     return response;
   }
@@ -93,7 +97,7 @@ class Connection {
 
   const std::string address_;
   const ClientOptions options_;
-  const std::unique_ptr<Stub> stub_;
+  const Stubs stubs_;
 };
 
 }  // namespace lossd::client

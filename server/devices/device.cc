@@ -1,6 +1,7 @@
 #include "server/devices/device.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
@@ -38,11 +39,25 @@ Result<BufferPtr> Device::ReserveAndAllocate(int64_t bytes) {
 }
 
 Status Device::Copy(const BufferPtr& from, const Buffer& to) {
+  int64_t offset = 0;
+  return ReadPieces(from, [&](ByteSpan piece) {
+    return Upload(piece, to, std::exchange(offset, offset + std::ssize(piece)));
+  });
+}
+
+Result<BufferPtr> Device::Bring(const BufferPtr& from) {
+  if (from->device == this) return from;
+  LOSSD_ASSIGN_OR_RETURN(BufferPtr copy, ReserveAndAllocate(from->size()));
+  LOSSD_RETURN_IF_ERROR(Copy(from, *copy));
+  return copy;
+}
+
+Status ReadPieces(const BufferPtr& buffer, absl::FunctionRef<Status(ByteSpan)> take) {
   constexpr int64_t kPiece = 4 << 20;
-  for (int64_t offset = 0; offset < from->size(); offset += kPiece) {
-    const int64_t size = std::min(kPiece, from->size() - offset);
-    LOSSD_ASSIGN_OR_RETURN(const SharedBytes piece, from->device->Download(from, offset, size));
-    LOSSD_RETURN_IF_ERROR(Upload(piece.bytes, to, offset));
+  for (int64_t offset = 0; offset < buffer->size(); offset += kPiece) {
+    const int64_t size = std::min(kPiece, buffer->size() - offset);
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes piece, buffer->device->Download(buffer, offset, size));
+    LOSSD_RETURN_IF_ERROR(take(piece.bytes));
   }
   return Ok{};
 }

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
 #include "common/files.h"
 #include "kernels/kernel.h"
 #include "lossd/error.h"
@@ -55,7 +56,8 @@ class Stream {
   virtual ~Stream() = default;
 
   // The kernel runs after those before it, at any time up to the end of Finish; keep its buffers
-  // until then. `scratch` has Device::ScratchBytes(kernel) bytes; a cross entropy or a product
+  // until then. They must have been allocated before the first launch since the last Finish.
+  // `scratch` has Device::ScratchBytes(kernel) bytes; a cross entropy or a product
   // makes do with LeastScratchBytes(kernel), at a cost in speed.
   virtual void Launch(const Kernel& kernel, Scratch scratch) = 0;
 
@@ -97,6 +99,9 @@ class Device {
   // Copies a whole buffer of any device. It takes time, so call it from a job.
   virtual Status Copy(const BufferPtr& from, const Buffer& to);
 
+  // The buffer itself if it is here, else a copy. Call it from a job.
+  Result<BufferPtr> Bring(const BufferPtr& from);
+
   virtual int64_t ScratchBytes(const Kernel& kernel) const = 0;
 
   // Never blocks. Jobs start in order, on the device's own thread, and may wait there.
@@ -110,6 +115,9 @@ class Device {
   const std::shared_ptr<MemoryBudget> memory_;
   const std::shared_ptr<std::atomic<int64_t>> active_calls_;
 };
+
+// Calls take(bytes) for each piece of a buffer, in order. It takes time.
+Status ReadPieces(const BufferPtr& buffer, absl::FunctionRef<Status(ByteSpan)> take);
 
 // The DEVICE_FAILED of a device whose trouble is `cause`.
 Violation DeviceFailure(const std::string& device, const std::string& cause);

@@ -51,7 +51,7 @@ Status CheckResultBytes(const std::vector<CheckedCall>& calls, int64_t limit) {
   for (const CheckedCall& call : calls) {
     for (const Program::ResultSpec& result : call.result_specs) {
       const bool is_output = result.role == Program::ResultSpec::Role::kOutput;
-      if (is_output && (call.keep || call.bound.gradients_only)) continue;
+      if (!call.Returns(result) || (is_output && call.keep)) continue;
       total = std::min(kTooLarge, total + result.bytes());
     }
   }

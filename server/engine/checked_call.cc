@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/engine/accumulation.h"
 #include "server/engine/tensor_checks.h"
 #include "server/ops/binding.h"
 #include "server/ops/registry.h"
@@ -30,6 +31,7 @@ Status CheckListLengths(const Call& call) {
   };
   LOSSD_RETURN_IF_ERROR(check("arguments", call.arguments.size()));
   LOSSD_RETURN_IF_ERROR(check("options", call.options.size()));
+  LOSSD_RETURN_IF_ERROR(check("accumulate", call.accumulate.size()));
   return check("wrt", call.wrt.size());
 }
 
@@ -52,6 +54,7 @@ Status Resolve(const Store& store, const Argument& argument, CheckedArgument& ch
   if (checked.origin.empty()) checked.origin = "resident " + Quote(ref->name);
   LOSSD_ASSIGN_OR_RETURN(checked.resident, store.Find(*ref, checked.name));
   const Resident& info = checked.resident->info;
+  checked.pinned_version = ref->version;
   checked.dtype = info.dtype;
   checked.shape = info.shape;
   if (argument.origin.empty() && !info.origin.empty()) {
@@ -69,7 +72,7 @@ Status Pin(const Pools& pools, const Call& call, const Argument& argument,
   LOSSD_ASSIGN_OR_RETURN(Device* const device, pools.FindDevice(argument.device, checked.name));
   if (device == nullptr) return Ok{};
   if (checked.resident != nullptr && !checked.IsOn(device) &&
-      call.on_mismatch != OnMismatch::kCopy) {
+      (call.on_mismatch != OnMismatch::kCopy || checked.IsTrained())) {
     const std::string actual = JoinWords(NamesOf(checked.devices));
     return Violation{
         .reason = reason::kDeviceMismatch,
@@ -78,7 +81,8 @@ Status Pin(const Pools& pools, const Call& call, const Argument& argument,
                                 ", but is a resident of ", actual, "."),
         .expected = device->name(),
         .actual = actual,
-        .fix = absl::StrCat("move it to ", device->name(), ", or pass on_mismatch=\"copy\".")};
+        .fix =
+            absl::StrCat("move it to ", device->name(), MismatchAlternative(checked.IsTrained()))};
   }
   checked.devices = {device};
   return Ok{};
@@ -103,8 +107,9 @@ void CheckGradientFields(const Call& call, Violations& violations) {
                           .message = Quote(field) + " is set, but 'wrt' asks for no gradient.",
                           .fix = "name the arguments whose gradients you want in 'wrt'."});
   };
-  if (call.wrt.empty() && call.grad_output) needs_wrt(kGradOutput);
-  if (call.wrt.empty() && call.gradients_only) needs_wrt("gradients_only");
+  const bool wants_none = call.wrt.empty() && call.accumulate.empty();
+  if (wants_none && call.grad_output) needs_wrt(kGradOutput);
+  if (wants_none && call.gradients_only) needs_wrt("gradients_only");
   if (call.keep && call.gradients_only) {
     violations.push_back(BadOption("gradients_only", "True", "False when the output is kept",
                                    "leave out 'keep' or 'gradients_only'."));
@@ -137,6 +142,10 @@ void CheckGradOutput(const Operand& given, const Shape& output_shape, Violations
 // Runs the op's sizing pass.
 void Size(const Call& call, CheckedCall& checked, Violations& violations) {
   checked.bound.gradients_only = call.gradients_only;
+  for (const std::string& name : checked.bound.wrt) {
+    if (std::ranges::find(call.accumulate, name) != call.accumulate.end())
+      checked.bound.accumulated.push_back(name);
+  }
   if (call.grad_output) checked.bound.operands.push_back(checked.arguments.back());
   const Program program(checked.bound, nullptr);
   checked.result_specs = program.results();
@@ -161,7 +170,9 @@ void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& ch
     resolved &= AddArgument(engine, call, *call.grad_output, kGradOutput, checked, violations);
   }
   if (resolved) {
-    Result<BoundCall> bound = Bind(op, operands, call.options, call.wrt);
+    std::vector<std::string> wrt = call.wrt;
+    wrt.insert(wrt.end(), call.accumulate.begin(), call.accumulate.end());
+    Result<BoundCall> bound = Bind(op, operands, call.options, wrt);
     if (Collect(bound, violations)) {
       checked.bound = *std::move(bound);
       Size(call, checked, violations);
@@ -179,6 +190,12 @@ void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& ch
 
 bool CheckedArgument::IsOn(const Device* device) const {
   return std::find(devices.begin(), devices.end(), device) != devices.end();
+}
+
+bool CheckedCall::Returns(const Program::ResultSpec& result) const {
+  using Role = Program::ResultSpec::Role;
+  if (result.role == Role::kOutput || result.role == Role::kExtra) return !bound.gradients_only;
+  return result.role == Role::kGradient;
 }
 
 void CheckedCall::Report(Violations violations, Error& error) const {
@@ -208,6 +225,7 @@ CheckedCall CheckCall(const Engine& engine, const ComputeRequest& request, int i
   }
   Violations violations;
   if (Collect(op, violations)) Check(engine, call, **op, checked, violations);
+  if (violations.empty()) CheckAccumulated(call, request.ticket, checked, violations);
   checked.Report(std::move(violations), error);
   return checked;
 }

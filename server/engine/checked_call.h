@@ -15,17 +15,22 @@ namespace lossd::server {
 struct CheckedArgument : Operand {
   int64_t bytes() const { return ByteCount(dtype, shape); }
   bool IsOn(const Device* device) const;
+  bool IsTrained() const { return resident != nullptr && !resident->info.group.empty(); }
 
   std::optional<InlineTensor> tensor;  // Either this,
   StoredPtr resident;                  // or this.
   std::vector<Device*> devices;        // Where it is placed. Empty if it follows the call.
   std::string origin;
+  int64_t pinned_version = 0;
   BufferPtr buffer;  // On the call's device, from admission on.
 };
 
 struct CheckedCall {
   // Adds `violations` to `error` as this call's, along with its arguments.
   void Report(Violations violations, Error& error) const;
+
+  // Whether a result goes back to the client.
+  bool Returns(const Program::ResultSpec& result) const;
 
   int index = 0;
   std::string label;                       // Starts each of its messages.
@@ -50,6 +55,12 @@ struct CheckedCall {
   std::vector<BufferPtr> results;
   BufferPtr workspace;  // The kernels' scratch follows the op's own `workspace_bytes`.
 };
+
+// Ends the fix of a DEVICE_MISMATCH.
+inline const char* MismatchAlternative(bool is_trained) {
+  return is_trained ? "; a resident in training is never copied."
+                    : ", or pass on_mismatch=\"copy\".";
+}
 
 // Checks all that can be known before placement and without any tensor's bytes. Faults go to
 // `error`, and the result is then fit only for Report.

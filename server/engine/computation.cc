@@ -2,7 +2,10 @@
 
 #include <atomic>
 
+#include "absl/strings/str_cat.h"
 #include "common/macros.h"
+#include "common/text.h"
+#include "server/engine/accumulation.h"
 #include "server/engine/admission.h"
 #include "server/engine/execution.h"
 #include "server/engine/placement.h"
@@ -13,18 +16,70 @@ namespace {
 
 // What the jobs of one request share. Each writes only its own call and outcome.
 struct Running {
-  Store* store;
+  Engine engine;
+  std::optional<Ticket> ticket;
   std::vector<CheckedCall> calls;
-  std::vector<Result<CallResult>> outcomes;
-  std::atomic<size_t> unfinished;
   Cancellation cancellation;
   Computation::Done done;
+  Access::Grant grant;
+  Gradients gradients;
+  std::vector<Result<CallResult>> outcomes;
+  std::atomic<size_t> unfinished;
 };
+
+// A step or a write may have come since the argument was admitted.
+Status Refresh(const Store& store, const CheckedCall& call, CheckedArgument& argument) {
+  const StoredPtr admitted = argument.resident;
+  const Result<StoredPtr> now = store.Find(
+      {admitted->info.name, admitted->info.incarnation, argument.pinned_version}, argument.name);
+  if (!now.ok()) {
+    // A call keeps a frozen resident that has been deleted.
+    const bool can_go_on = !argument.IsTrained() && now.error().reason() != reason::kStaleVersion;
+    return can_go_on ? Status(Ok{}) : now.error();
+  }
+  if ((*now)->info.version == admitted->info.version) return Ok{};
+  if ((*now)->On(call.device) == nullptr && admitted->On(call.device) != nullptr) {
+    return Violation{
+        .reason = reason::kStaleVersion,
+        .arguments = {argument.name},
+        .message = absl::StrCat(Quote(argument.name), " has left ", call.device->name(),
+                                " and changed, while the request was on its way."),
+        .fix = "send the request again."};
+  }
+  argument.resident = *now;
+  if (BufferPtr here = (*now)->On(call.device)) argument.buffer = std::move(here);
+  return Ok{};
+}
+
+// With access to the residents.
+Status Begin(Running& running) {
+  Error error;
+  for (CheckedCall& call : running.calls) {
+    for (CheckedArgument& argument : call.arguments) {
+      if (argument.resident == nullptr) continue;
+      const Status fresh = Refresh(running.engine.store, call, argument);
+      if (!fresh.ok()) call.Report(fresh.error().violations, error);
+    }
+  }
+  if (!error.violations.empty()) return error;
+  if (!running.ticket) return Ok{};
+  LOSSD_ASSIGN_OR_RETURN(running.gradients, running.engine.trainer.GradientsOf(*running.ticket));
+  for (const CheckedCall& call : running.calls) AddEntries(call, running.gradients);
+  return Ok{};
+}
+
+Result<CallResult> RunCall(Running& running, CheckedCall& call, Stream& stream) {
+  LOSSD_RETURN_IF_ERROR(running.cancellation.Check());
+  LOSSD_ASSIGN_OR_RETURN(CallResult result, Execute(call, running.cancellation, stream));
+  LOSSD_RETURN_IF_ERROR(Accumulate(call, running.gradients, stream));
+  return result;
+}
 
 // Takes the calls, so that their memory is free by the time that the client hears back.
 Result<std::vector<CallResult>> Conclude(Running& running) {
   const std::vector<CheckedCall> calls = std::move(running.calls);
   std::vector<Result<CallResult>> outcomes = std::move(running.outcomes);
+  Gradients gradients = std::move(running.gradients);
   Error error;
   for (const CheckedCall& call : calls) {
     if (!outcomes[call.index].ok()) call.Report(outcomes[call.index].error().violations, error);
@@ -40,15 +95,42 @@ Result<std::vector<CallResult>> Conclude(Running& running) {
     to_keep.push_back({*call.keep, output->dtype, output->shape, output->buffer});
     output.reset();
   }
-  if (to_keep.empty()) return results;
+  if (to_keep.empty() && !running.ticket) return results;
   LOSSD_RETURN_IF_ERROR(running.cancellation.Check());
+  if (running.ticket) {
+    LOSSD_RETURN_IF_ERROR(
+        running.engine.trainer.SetGradients(*running.ticket, std::move(gradients)));
+    return results;
+  }
   LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> kept,
-                         running.store->Insert(std::move(to_keep)));
+                         running.engine.store.Insert(std::move(to_keep)));
   auto next = kept.begin();
   for (const CheckedCall& call : calls) {
     if (call.keep) results[call.index].kept = (*next++)->info;
   }
   return results;
+}
+
+void Finish(Running& running, Result<std::vector<CallResult>> results) {
+  running.calls.clear();
+  running.grant.reset();
+  running.done(std::move(results));
+}
+
+void Start(const std::shared_ptr<Running>& running) {
+  if (Status begun = Begin(*running); !begun.ok())
+    return Finish(*running, std::move(begun).error());
+  const size_t count = running->calls.size();
+  running->outcomes.assign(count, CallResult{});
+  running->unfinished = count;
+  for (size_t index = 0; index < count; ++index) {
+    running->calls[index].device->Submit([running, index](Stream& stream) {
+      CheckedCall& call = running->calls[index];
+      running->outcomes[index] = RunCall(*running, call, stream);
+      call.load.reset();
+      if (--running->unfinished == 0) Finish(*running, Conclude(*running));
+    });
+  }
 }
 
 }  // namespace
@@ -63,6 +145,8 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
   if (request.calls.size() > kMaxCalls) {
     return TooMany("calls", "entries", request.calls.size(), kMaxCalls, "send several requests.");
   }
+  // Before the calls, so that a trainer whose group is gone is told that.
+  if (request.ticket) LOSSD_RETURN_IF_ERROR(engine.trainer.GradientsOf(*request.ticket));
   Error error;
   const Result<const Pool*> pool = engine.pools.FindPool(request.pool);
   const Result<Device*> default_device =
@@ -78,7 +162,7 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
 
   LOSSD_RETURN_IF_ERROR(PlaceCalls(engine.pools, *pool, *default_device, calls));
   LOSSD_RETURN_IF_ERROR(Admit(calls, request.max_result_bytes));
-  return Computation(engine.store, std::move(calls));
+  return Computation(engine, std::move(calls), request.ticket);
 }
 
 std::vector<Upload> Computation::Uploads() const {
@@ -94,24 +178,19 @@ std::vector<Upload> Computation::Uploads() const {
 }
 
 void Computation::Run(Cancellation cancellation, Done done) && {
-  const size_t count = calls_.size();
-  auto running = std::make_shared<Running>();
-  running->store = store_;
-  running->calls = std::move(calls_);
-  running->outcomes.assign(count, CallResult{});
-  running->unfinished = count;
-  running->cancellation = std::move(cancellation);
-  running->done = std::move(done);
-  for (size_t index = 0; index < count; ++index) {
-    running->calls[index].device->Submit([running, index](Stream& stream) {
-      CheckedCall& call = running->calls[index];
-      const Status wanted = running->cancellation.Check();
-      running->outcomes[index] =
-          wanted.ok() ? Execute(call, running->cancellation, stream) : wanted.error();
-      call.load.reset();
-      if (--running->unfinished == 0) running->done(Conclude(*running));
-    });
+  std::vector<std::string> residents;
+  for (const CheckedCall& call : calls_) {
+    for (const CheckedArgument& argument : call.arguments) {
+      if (argument.resident != nullptr) residents.push_back(argument.resident->info.name);
+    }
   }
+  const std::shared_ptr<Running> running(new Running{engine_, std::move(ticket_), std::move(calls_),
+                                                     std::move(cancellation), std::move(done)});
+  engine_.store.access().Acquire(Access::Mode::kUse, std::move(residents),
+                                 [running](Access::Grant grant) {
+                                   running->grant = std::move(grant);
+                                   Start(running);
+                                 });
 }
 
 }  // namespace lossd::server

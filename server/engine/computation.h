@@ -22,15 +22,16 @@ class Computation {
   std::vector<Upload> Uploads() const;
 
   // Starts every call on its device. `done` runs once, on a device's thread, when all have ended
-  // and their inputs and workspace are free. Kept outputs appear only if every call succeeded.
-  // After a cancellation, no further call starts and nothing is kept.
+  // and their inputs and workspace are free. Outputs are kept, and gradients added, only if every
+  // call succeeded. After a cancellation, no further call starts and neither happens.
   void Run(Cancellation cancellation, Done done) &&;
 
  private:
-  Computation(Store& store, std::vector<CheckedCall> calls)
-      : store_(&store), calls_(std::move(calls)) {}
+  Computation(const Engine& engine, std::vector<CheckedCall> calls, std::optional<Ticket> ticket)
+      : engine_(engine), ticket_(std::move(ticket)), calls_(std::move(calls)) {}
 
-  Store* store_;
+  Engine engine_;
+  std::optional<Ticket> ticket_;
   std::vector<CheckedCall> calls_;
 };
 

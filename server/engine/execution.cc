@@ -98,7 +98,7 @@ CallResult CollectResults(const CheckedCall& call) {
   std::vector<DeviceTensor> gradients;
   for (size_t i = 0; i < call.results.size(); ++i) {
     const Program::ResultSpec& spec = call.result_specs[i];
-    if (spec.role != Role::kGradient && call.bound.gradients_only) continue;
+    if (!call.Returns(spec)) continue;
     DeviceTensor tensor = {spec.name, spec.dtype, spec.shape, call.results[i]};
     if (spec.role == Role::kOutput) {
       result.output = std::move(tensor);
@@ -107,12 +107,13 @@ CallResult CollectResults(const CheckedCall& call) {
     }
   }
   for (const std::string& name : call.bound.wrt) {
-    result.gradients.push_back(*FindNamed(gradients, name));
+    if (!call.bound.Accumulates(name)) result.gradients.push_back(*FindNamed(gradients, name));
   }
   for (const CheckedArgument& argument : call.arguments) {
     const bool misplaced = !argument.devices.empty() && !argument.IsOn(call.device);
     const bool absent = argument.resident && argument.resident->On(call.device) == nullptr;
     if (misplaced || absent) result.copied.push_back(argument.name);
+    if (argument.resident) result.versions[argument.name] = argument.resident->info.version;
   }
   return result;
 }

@@ -117,23 +117,28 @@ Violation Mismatch(const CheckedCall& call, const Arguments& placed, const Pool&
   std::string conflict = "the request is pinned to " + Describe(pool);
   if (!agreeing.empty()) conflict = AreOn(agreeing, right.name());
   if (call.named_device != nullptr) conflict = "the call names " + right.name();
+  const bool stays_put = std::ranges::any_of(placed, [&](const CheckedArgument* argument) {
+    return argument->IsTrained() && !argument->IsOn(&right);
+  });
   return {.reason = reason::kDeviceMismatch,
           .arguments = misplaced,
           .message = absl::StrCat(JoinWords(clauses), ", but ", conflict, "."),
           .expected = right.name(),
           .actual = JoinWords(places),
           .fix = absl::StrCat("move ", JoinQuoted(misplaced), " to ", right.name(),
-                              ", or pass on_mismatch=\"copy\".")};
+                              MismatchAlternative(stays_put))};
 }
 
 Result<Device*> PlaceCall(const CheckedCall& call, const Pool& pool, const Device* default_device) {
   const Arguments placed = PlacedArguments(call);
   Device* device = call.named_device;
-  if (device == nullptr) device = BestDeviceFor(placed, pool, default_device);
+  Arguments fixed = placed;  // Those that may not be copied.
+  if (call.on_mismatch == OnMismatch::kCopy)
+    std::erase_if(fixed, [](const CheckedArgument* argument) { return !argument->IsTrained(); });
+  if (device == nullptr)
+    device = BestDeviceFor(fixed.empty() ? placed : fixed, pool, default_device);
   if (!pool.Holds(device)) return OutsidePool(*device, pool);
-  if (CountOn(placed, device) < std::ssize(placed) && call.on_mismatch != OnMismatch::kCopy) {
-    return Mismatch(call, placed, pool, *device);
-  }
+  if (CountOn(fixed, device) < std::ssize(fixed)) return Mismatch(call, fixed, pool, *device);
   LOSSD_RETURN_IF_ERROR(device->Health());
   return device;
 }

@@ -3,7 +3,6 @@
 #ifndef LOSSD_SERVER_ENGINE_REQUEST_H_
 #define LOSSD_SERVER_ENGINE_REQUEST_H_
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <variant>
@@ -12,6 +11,7 @@
 #include "lossd/types.h"
 #include "server/devices/pools.h"
 #include "server/store/store.h"
+#include "server/training/trainer.h"
 
 namespace lossd::server {
 
@@ -19,6 +19,7 @@ namespace lossd::server {
 struct Engine {
   const Pools& pools;
   Store& store;
+  Trainer& trainer;
 };
 
 // Nothing in it has been checked; not even `dtype` need be a type.
@@ -46,6 +47,7 @@ struct Call {
   OnMismatch on_mismatch = OnMismatch::kError;
   std::optional<Naming> keep;
   bool gradients_only = false;
+  std::vector<std::string> accumulate;
 };
 
 struct ComputeRequest {
@@ -53,6 +55,7 @@ struct ComputeRequest {
   std::string pool;
   std::string default_device;
   int64_t max_result_bytes = kTooLarge;
+  std::optional<Ticket> ticket;
 };
 
 struct Placement {
@@ -75,6 +78,7 @@ struct CallResult {
   std::string device;
   std::vector<std::string> copied;
   std::optional<Resident> kept;
+  std::map<std::string, int64_t> versions;
 };
 
 // A buffer that waits for an argument's streamed bytes.
@@ -83,22 +87,8 @@ struct Upload {
   BufferPtr buffer;
 };
 
-// Says whether the client has stopped waiting. It is asked on any thread, until the request is
-// done. Empty for a request that is always wanted.
-struct Cancellation {
-  static constexpr char kReason[] = "CANCELLED";
-
-  Status Check() const {
-    if (!is_cancelled || !is_cancelled()) return Ok{};
-    return Violation{.reason = kReason, .message = "the client stopped waiting."};
-  }
-
-  std::function<bool()> is_cancelled;
-};
-
 inline constexpr size_t kMaxCalls = 1024;
-inline constexpr size_t kMaxListLength = 32;  // Of a call's arguments, its options, and its `wrt`.
-inline constexpr size_t kMaxRank = 16;
+inline constexpr size_t kMaxListLength = 32;  // Of each of a call's lists.
 
 }  // namespace lossd::server
 

@@ -1,6 +1,7 @@
 #include "server/engine/residents.h"
 
 #include "common/macros.h"
+#include "common/text.h"
 #include "server/engine/placement.h"
 #include "server/engine/tensor_checks.h"
 #include "server/ops/initializers.h"
@@ -35,10 +36,8 @@ void Start(Result<Task> prepared, Cancellation cancellation, ResidentDone done) 
 
 Result<BufferPtr> Allocate(Device& device, int64_t bytes, const std::string& blamed) {
   Result<BufferPtr> buffer = device.ReserveAndAllocate(bytes);
-  if (buffer.ok() || buffer.error().reason() == reason::kDeviceFailed) return buffer;
-  Error error = std::move(buffer).error();
-  error.violations.front().arguments = {blamed};
-  return error;
+  if (buffer.ok()) return buffer;
+  return Blaming(std::move(buffer).error(), blamed);
 }
 
 Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement& placement,
@@ -52,42 +51,81 @@ Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement&
 
 Result<Task> PrepareCreate(const Engine& engine, const CreateRequest& request) {
   LOSSD_RETURN_IF_ERROR(CheckLayout("shape", request.dtype, request.shape));
-  LOSSD_ASSIGN_OR_RETURN(FillKernel fill, BindInitializer(request.initializer, request.dtype,
-                                                          ElementCount(request.shape)));
+  LOSSD_ASSIGN_OR_RETURN(FillKernels fill,
+                         BindInitializer(request.initializer, request.dtype, request.shape));
   LOSSD_ASSIGN_OR_RETURN(
       NewTensor tensor,
       Admit(engine, {request.naming, request.dtype, request.shape}, request.placement, "shape"));
   const auto fill_buffer = [fill, buffer = tensor.buffer](Stream& stream) {
-    stream.Launch(fill(buffer->address()), {});
+    for (const Kernel& kernel : fill(buffer->address())) stream.Launch(kernel, {});
     return stream.Finish();
   };
   return Task{tensor.buffer->device, fill_buffer, [=] { return Commit(engine, tensor); }};
 }
 
-// Leaves the resident on each of `devices`, and nowhere else if `drop_others`.
+Violation InTraining(const Resident& resident) {
+  return {.reason = reason::kDeviceMismatch,
+          .arguments = {"name"},
+          .message = Quote(resident.name) + " is in training, so cannot be replicated.",
+          .fix = "take it out of its group first, or replicate a copy."};
+}
+
+// Leaves the resident on each of `devices`, and nowhere else if it `moves`. It must be held still.
 Result<Task> PrepareCopies(const Engine& engine, const ResidentRef& ref,
-                           const std::vector<Device*>& devices, bool drop_others) {
+                           const std::vector<Device*>& devices, bool moves) {
   LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store.Find(ref));
-  std::vector<BufferPtr> copies;
+  if (!moves && !source->info.group.empty()) return InTraining(source->info);
+  std::vector<std::pair<BufferPtr, BufferPtr>> copies;  // From, and to.
+  const auto copy = [&](const BufferPtr& from, Device* device) -> Result<BufferPtr> {
+    if (from->device == device) return from;
+    LOSSD_ASSIGN_OR_RETURN(BufferPtr to, Allocate(*device, from->size(), "name"));
+    return copies.emplace_back(from, std::move(to)).second;
+  };
+  std::vector<BufferPtr> replicas;
   for (Device* device : devices) {
-    copies.push_back(source->On(device));
-    if (copies.back() != nullptr) continue;
-    LOSSD_ASSIGN_OR_RETURN(copies.back(), Allocate(*device, source->replicas[0]->size(), "name"));
+    const BufferPtr there = source->On(device);
+    LOSSD_ASSIGN_OR_RETURN(replicas.emplace_back(),
+                           copy(there ? there : source->Readable(), device));
   }
-  const auto fill = [=](Stream& /*stream*/) -> Status {
-    for (const BufferPtr& copy : copies) {
-      if (source->On(copy->device) != nullptr) continue;
-      LOSSD_RETURN_IF_ERROR(copy->device->Copy(source->Readable(), *copy));
+  OptimizerState state = source->optimizer;
+  for (auto& [name, tensor] : state.tensors) {
+    LOSSD_ASSIGN_OR_RETURN(tensor.buffer, copy(tensor.buffer, devices.front()));
+  }
+
+  const auto fill = [copies](Stream& /*stream*/) -> Status {
+    for (const auto& [from, to] : copies) LOSSD_RETURN_IF_ERROR(to->device->Copy(from, *to));
+    return Ok{};
+  };
+  const auto change = [=](StoredTensor& tensor) -> Status {
+    if (moves) tensor.replicas.clear();
+    for (const BufferPtr& replica : replicas) {
+      if (tensor.On(replica->device) == nullptr) tensor.replicas.push_back(replica);
     }
+    tensor.optimizer = state;
     return Ok{};
   };
   const auto commit = [=]() -> Result<Resident> {
     // By incarnation, in case another tensor took the name during the copy.
-    LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored,
-                           engine.store.AddReplicas(source->info.ref(), copies, drop_others));
+    LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store.Change(source->info.ref(), change));
     return stored->info;
   };
   return Task{devices.front(), fill, commit};
+}
+
+// No step may come between a copy's start and its commit.
+void StartHeldStill(const Engine& engine, const std::string& name,
+                    std::function<Result<Task>()> prepare, Cancellation cancellation,
+                    ResidentDone done) {
+  engine.store.access().Acquire(
+      Access::Mode::kHoldStill, {name},
+      [prepare = std::move(prepare), cancellation = std::move(cancellation),
+       done = std::move(done)](Access::Grant grant) mutable {
+        Start(prepare(), std::move(cancellation),
+              [grant = std::move(grant), done = std::move(done)](Result<Resident> result) mutable {
+                grant.reset();
+                done(std::move(result));
+              });
+      });
 }
 
 Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Placement& to) {
@@ -98,7 +136,7 @@ Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Pla
                      .fix = "name the device to move the tensor to."};
   }
   LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, to));
-  return PrepareCopies(engine, ref, {device}, /*drop_others=*/true);
+  return PrepareCopies(engine, ref, {device}, /*moves=*/true);
 }
 
 Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
@@ -107,7 +145,7 @@ Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
                          engine.pools.FindPool(name.empty() ? "default" : name));
   const std::vector<Device*> devices = pool->HealthyDevices();
   if (devices.empty()) return pool->devices.front()->Health().error();
-  return PrepareCopies(engine, ref, devices, /*drop_others=*/false);
+  return PrepareCopies(engine, ref, devices, /*moves=*/false);
 }
 
 }  // namespace
@@ -134,12 +172,16 @@ void Create(const Engine& engine, const CreateRequest& request, Cancellation can
 
 void Move(const Engine& engine, const ResidentRef& ref, const Placement& to,
           Cancellation cancellation, ResidentDone done) {
-  Start(PrepareMove(engine, ref, to), std::move(cancellation), std::move(done));
+  StartHeldStill(
+      engine, ref.name, [=] { return PrepareMove(engine, ref, to); }, std::move(cancellation),
+      std::move(done));
 }
 
 void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,
                Cancellation cancellation, ResidentDone done) {
-  Start(PrepareReplicate(engine, ref, pool), std::move(cancellation), std::move(done));
+  StartHeldStill(
+      engine, ref.name, [=] { return PrepareReplicate(engine, ref, pool); },
+      std::move(cancellation), std::move(done));
 }
 
 }  // namespace lossd::server

@@ -23,6 +23,11 @@ Violation Malformed(const std::string& name, const std::string& expected, const 
 
 }  // namespace
 
+Error Blaming(Error error, const std::string& argument) {
+  if (error.reason() != reason::kDeviceFailed) error.violations.front().arguments = {argument};
+  return error;
+}
+
 Violation TooMany(const std::string& what, const std::string& units, size_t actual, size_t limit,
                   const std::string& fix) {
   return {.reason = reason::kLimitExceeded,

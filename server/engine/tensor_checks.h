@@ -11,6 +11,9 @@ namespace lossd::server {
 Status CheckLayout(const std::string& name, DType dtype, const Shape& shape);
 Status CheckInline(const std::string& name, const InlineTensor& tensor);
 
+// A failed allocation, as the fault of `argument`; but a failed device is nobody's fault.
+Error Blaming(Error error, const std::string& argument);
+
 // "`what` has `actual` `units`, but the most is `limit`."
 Violation TooMany(const std::string& what, const std::string& units, size_t actual, size_t limit,
                   const std::string& fix);

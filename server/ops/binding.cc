@@ -73,6 +73,8 @@ void CheckWrt(const Form& form, const BoundCall& call, Violations& violations) {
 
 bool BoundCall::WantsGradient(std::string_view name) const { return Contains(wrt, name); }
 
+bool BoundCall::Accumulates(std::string_view name) const { return Contains(accumulated, name); }
+
 Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const Options& options,
                        const std::vector<std::string>& wrt) {
   Violations violations;

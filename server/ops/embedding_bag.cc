@@ -132,7 +132,10 @@ void Emit(const BoundCall& call, Program& program) {
   bag.trace = {program.Workspace<int64_t>(bag.lookup.count), program.Workspace<float>(bag.bags)};
   if (bag.mode == BagMode::kMax)
     bag.trace.winners = program.Workspace<uint32_t>(ElementCount(shape));
-  program.Launch(bag);
+  kernels::Bag forward = bag;
+  // A sum's trace needs none of the table.
+  if (call.gradients_only && bag.mode != BagMode::kMax) forward.lookup.width = 0;
+  program.Launch(forward);
   const kernels::FloatsIn upstream = program.GradOutput(ElementCount(shape));
   EmitTableGradient(call, program,
                     {.lookup = bag.lookup,

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "server/ops/lookup.h"
 #include "server/ops/op.h"
 
 namespace lossd::server {
@@ -43,18 +44,21 @@ kernels::Generate Generator(const std::string& kind, const BoundOptions& options
 
 }  // namespace
 
-Result<FillKernel> BindInitializer(const Initializer& initializer, DType dtype, int64_t count) {
+Result<FillKernels> BindInitializer(const Initializer& initializer, DType dtype,
+                                    const Shape& shape) {
   const std::string name = initializer.name.empty() ? "zeros" : initializer.name;
   const std::vector<Kind> kinds = Kinds();
   const Kind* kind = FindNamed(kinds, name);
   if (kind == nullptr) {
-    std::vector<std::string> names;
-    names.reserve(kinds.size());
-    for (const Kind& known : kinds) names.push_back(known.name);
+    const std::vector<std::string> names = NamesIn(kinds);
     return BadOption("init", Quote(name), JoinQuoted(names, "or"), SuggestName(name, names));
   }
   Violations violations;
-  const auto options = BoundOptions::Bind(kind->options, initializer.options, violations);
+  std::vector<OptionSpec> specs = kind->options;
+  specs.push_back(Integer("padding_idx", {}, ""));
+  const auto options = BoundOptions::Bind(specs, initializer.options, violations);
+  const int64_t rows = shape.empty() ? 0 : shape[0];
+  CheckPaddingRow(options, rows, violations);
   if (name == "uniform" && violations.empty() && options.Number("high") < options.Number("low")) {
     violations.push_back(BadOption("high", FormatValue(options.Number("high")),
                                    "at least 'low', " + FormatValue(options.Number("low")),
@@ -72,16 +76,18 @@ Result<FillKernel> BindInitializer(const Initializer& initializer, DType dtype, 
   }
   if (!violations.empty()) return Error{std::move(violations)};
 
-  if (name == "zeros") {
-    return FillKernel(
-        [=](std::byte* address) { return kernels::Fill{address, count, ElementSize(dtype), 0}; });
-  }
-  kernels::Generate generate = Generator(name, options);
-  generate.count = count;
-  generate.seed = initializer.seed;
-  return FillKernel([=](std::byte* address) mutable {
+  return FillKernels([=, seed = initializer.seed](std::byte* address) -> std::vector<Kernel> {
+    const int64_t count = ElementCount(shape);
+    const int size = ElementSize(dtype);
+    if (name == "zeros") return {kernels::Fill{address, count, size, 0}};
+    kernels::Generate generate = Generator(name, options);
     generate.out = {address, dtype};
-    return generate;
+    generate.count = count;
+    generate.seed = seed;
+    const int64_t padding = PaddingRow(options, rows);
+    if (padding < 0) return {generate};
+    const int64_t width = count / rows;
+    return {generate, kernels::Fill{address + padding * width * size, width, size, 0}};
   });
 }
 

@@ -8,11 +8,12 @@
 
 namespace lossd::server {
 
-// Gives the kernel that fills a tensor at an address. It needs no scratch.
-using FillKernel = std::function<Kernel(std::byte* address)>;
+// Gives the kernels that fill a tensor at an address. They need no scratch.
+using FillKernels = std::function<std::vector<Kernel>(std::byte* address)>;
 
-// Checks an initializer for a new tensor of `count` elements.
-Result<FillKernel> BindInitializer(const Initializer& initializer, DType dtype, int64_t count);
+// Checks an initializer for a new tensor.
+Result<FillKernels> BindInitializer(const Initializer& initializer, DType dtype,
+                                    const Shape& shape);
 
 }  // namespace lossd::server
 

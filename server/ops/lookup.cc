@@ -36,9 +36,16 @@ std::vector<OptionSpec> WithLookupOptions(std::vector<OptionSpec> options) {
 }
 
 void CheckLookup(const BoundCall& call, Violations& violations) {
-  if (!call.options.Has("padding_idx")) return;
-  const int64_t padding = call.options.Integer("padding_idx");
-  const int64_t rows = call["weight"].shape[0];
+  CheckPaddingRow(call.options, call["weight"].shape[0], violations);
+}
+
+int64_t PaddingRow(const BoundOptions& options, int64_t rows) {
+  return options.Has("padding_idx") ? (options.Integer("padding_idx") + rows) % rows : -1;
+}
+
+void CheckPaddingRow(const BoundOptions& options, int64_t rows, Violations& violations) {
+  if (!options.Has("padding_idx")) return;
+  const int64_t padding = options.Integer("padding_idx");
   if (padding >= -rows && padding < rows) return;
   violations.push_back(BadOption("padding_idx", absl::StrCat(padding),
                                  absl::StrCat("in [", -rows, ", ", rows, ")"),
@@ -51,11 +58,8 @@ kernels::Lookup EmitLookup(const BoundCall& call, Program& program) {
   const int64_t* const indices =
       program.WidenIndices("input", {.highest = rows - 1},
                            [=](const BadElement& bad) { return ExplainIndex(bad, rows); });
-  kernels::Lookup lookup = {program.Floats("weight"), call["weight"].shape[1], indices, count};
-  if (call.options.Has("padding_idx")) {
-    lookup.padding_row = (call.options.Integer("padding_idx") + rows) % rows;
-  }
-  return lookup;
+  return {program.Floats("weight"), call["weight"].shape[1], indices, count,
+          PaddingRow(call.options, rows)};
 }
 
 const int64_t* EmitSort(Program& program, const kernels::Lookup& lookup, int64_t table_rows) {
@@ -74,8 +78,17 @@ void EmitTableGradient(const BoundCall& call, Program& program, kernels::Segment
   if (!call.WantsGradient("weight")) return;
   sum.order = EmitSort(program, sum.lookup, call["weight"].shape[0]);
   sum.divide_by_frequency = call.options.Flag("scale_grad_by_freq");
-  sum.out = program.Gradient("weight");
-  program.Zero(sum.out.data, sum.out.type, call["weight"].count());
+  if (call.Accumulates("weight")) {
+    const int64_t count = sum.lookup.count;
+    const auto out = program.SparseGradient("weight", std::min(count, call["weight"].shape[0]));
+    auto* const slots = program.Workspace<int64_t>(count + 1);
+    program.Launch(kernels::DistinctRows{sum.lookup, sum.order, slots, out.rows, out.count});
+    sum.out = {out.values};
+    sum.slots = slots;
+  } else {
+    sum.out = program.Gradient("weight");
+    program.Zero(sum.out.data, sum.out.type, call["weight"].count());
+  }
   program.Launch(sum);
 }
 

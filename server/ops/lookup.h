@@ -14,6 +14,10 @@ std::vector<OptionSpec> WithLookupOptions(std::vector<OptionSpec> options);
 
 void CheckLookup(const BoundCall& call, Violations& violations);
 
+// The option padding_idx, for a table of `rows`. Without it, the row is -1.
+void CheckPaddingRow(const BoundOptions& options, int64_t rows, Violations& violations);
+int64_t PaddingRow(const BoundOptions& options, int64_t rows);
+
 // Launches the check of the indices. Call AwaitChecks before a kernel uses the result.
 kernels::Lookup EmitLookup(const BoundCall& call, Program& program);
 

@@ -63,6 +63,14 @@ const Named* FindNamed(const std::vector<Named>& items, std::string_view name) {
   return nullptr;
 }
 
+template <class Named>
+std::vector<std::string> NamesIn(const std::vector<Named>& items) {
+  std::vector<std::string> names;
+  names.reserve(items.size());
+  for (const Named& item : items) names.push_back(item.name);
+  return names;
+}
+
 struct Op;
 
 // A call whose operands fit one of its op's forms, and whose options have their types and ranges.
@@ -70,11 +78,13 @@ struct BoundCall {
   bool Has(std::string_view name) const { return FindNamed(operands, name) != nullptr; }
   const Operand& operator[](std::string_view name) const { return *FindNamed(operands, name); }
   bool WantsGradient(std::string_view name) const;
+  bool Accumulates(std::string_view name) const;
 
   const Op* op = nullptr;
   std::vector<Operand> operands;  // In the form's order.
   BoundOptions options;
   std::vector<std::string> wrt;
+  std::vector<std::string> accumulated;  // Those of `wrt` whose gradients stay on the server.
   bool gradients_only = false;
 };
 

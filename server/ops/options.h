@@ -53,6 +53,8 @@ class BoundOptions {
     return std::get<std::string>(Get(name));
   }
 
+  const Options& values() const { return values_; }
+
  private:
   const Value& Get(std::string_view name) const { return values_.find(name)->second; }
 

@@ -35,8 +35,19 @@ std::optional<kernels::FloatsOut> Program::SkippableOutput(DType dtype, Shape sh
 kernels::FloatsOut Program::Gradient(std::string_view argument) {
   if (!call_.WantsGradient(argument)) return {};
   const Operand& operand = call_[argument];
+  if (call_.Accumulates(argument))
+    return {AddResult({Role::kAccumulated, operand.name, DType::kFloat32, operand.shape})};
   const DType dtype = ResultType(operand.dtype);
   return {AddResult({Role::kGradient, operand.name, dtype, operand.shape}), dtype};
+}
+
+Program::SparseOut Program::SparseGradient(const std::string& argument, int64_t most_rows) {
+  const Shape shape = {most_rows, call_[argument].shape[1]};
+  auto* const values =
+      reinterpret_cast<float*>(AddResult({Role::kAccumulated, argument, DType::kFloat32, shape}));
+  auto* const list = reinterpret_cast<int64_t*>(
+      AddResult({Role::kAccumulatedRows, argument, DType::kInt64, {1 + most_rows}}));
+  return {values, list, From(list, 1)};
 }
 
 void* Program::Extra(std::string name, DType dtype, Shape shape) {

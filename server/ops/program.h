@@ -34,7 +34,8 @@ class Program {
   using Explain = std::function<Violation(const BadElement&)>;
 
   struct ResultSpec {
-    enum class Role : uint8_t { kOutput, kGradient, kExtra };
+    // The last two are the parts of a training/gradient.h.
+    enum class Role : uint8_t { kOutput, kGradient, kExtra, kAccumulated, kAccumulatedRows };
 
     int64_t bytes() const { return ByteCount(dtype, shape); }
 
@@ -96,8 +97,17 @@ class Program {
   kernels::FloatsOut Output(DType dtype, Shape shape);
   std::optional<kernels::FloatsOut> SkippableOutput(DType dtype, Shape shape);
 
-  // In the argument's type and shape. Null unless it is in `wrt`.
+  // In the argument's shape and type, or in float32 if it is accumulated. Null unless it is in
+  // `wrt`.
   kernels::FloatsOut Gradient(std::string_view argument);
+
+  // For an accumulated table: room for the gradient of `most_rows` rows, and for a list of them.
+  struct SparseOut {
+    float* values;
+    int64_t* count;
+    int64_t* rows;
+  };
+  SparseOut SparseGradient(const std::string& argument, int64_t most_rows);
 
   void* Extra(std::string name, DType dtype, Shape shape = {});
 

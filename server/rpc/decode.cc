@@ -24,7 +24,8 @@ Call Decode(const v1::Call& proto, Framing framing) {
                .wrt = ToVector(proto.wrt()),
                .device = proto.device(),
                .on_mismatch = copy ? OnMismatch::kCopy : OnMismatch::kError,
-               .gradients_only = proto.gradients_only()};
+               .gradients_only = proto.gradients_only(),
+               .accumulate = ToVector(proto.accumulate())};
   for (const v1::Argument& argument : proto.arguments()) {
     call.arguments.push_back(Decode(argument, framing));
   }
@@ -41,6 +42,7 @@ ComputeRequest Decode(const v1::ComputeRequest& request, Framing framing) {
   if (request.max_result_bytes() > 0) {
     decoded.max_result_bytes = std::min(decoded.max_result_bytes, request.max_result_bytes());
   }
+  if (request.has_ticket()) decoded.ticket = Decode(request.ticket());
   for (const v1::Call& call : request.calls()) decoded.calls.push_back(Decode(call, framing));
   return decoded;
 }
@@ -66,6 +68,28 @@ CreateRequest Decode(const v1::CreateTensorRequest& request) {
           .dtype = FromProto(request.dtype()),
           .shape = ToVector(request.shape()),
           .initializer = {request.init(), FromProto(request.options()), request.seed()}};
+}
+
+Part Decode(const v1::Overwrite& overwrite) {
+  return {FromProto(overwrite.resident()), overwrite.state()};
+}
+
+Ticket Decode(const v1::Ticket& ticket) {
+  return {ticket.group(), ticket.step(), ticket.rank(), ticket.epoch(), ticket.sequence()};
+}
+
+JoinRequest Decode(const v1::JoinGroupRequest& request) {
+  JoinRequest join = {
+      .optimizer = request.optimizer(), .rank = request.rank(), .ranks = request.ranks()};
+  for (const v1::ResidentRef& ref : request.parameters()) join.parameters.push_back(FromProto(ref));
+  return join;
+}
+
+Hyperparameters Decode(const v1::StepRequest& request) {
+  Hyperparameters decoded = {FromProto(request.options())};
+  for (const auto& [name, own] : request.overrides())
+    decoded.overrides[name] = FromProto(own.options());
+  return decoded;
 }
 
 }  // namespace lossd::server

@@ -5,6 +5,7 @@
 #define LOSSD_SERVER_RPC_DECODE_H_
 
 #include "lossd/v1/compute.pb.h"
+#include "server/engine/contents.h"
 #include "server/engine/residents.h"
 
 namespace lossd::server {
@@ -16,6 +17,10 @@ InlineTensor Decode(const v1::Tensor& tensor, Framing framing);
 Naming Decode(const v1::Naming& naming);
 Placement Decode(const v1::Placement& placement);
 CreateRequest Decode(const v1::CreateTensorRequest& request);
+Part Decode(const v1::Overwrite& overwrite);
+Ticket Decode(const v1::Ticket& ticket);
+JoinRequest Decode(const v1::JoinGroupRequest& request);
+Hyperparameters Decode(const v1::StepRequest& request);
 
 }  // namespace lossd::server
 

@@ -37,6 +37,7 @@ std::vector<Slot> EncodeWithoutBytes(const std::vector<CallResult>& results,
     for (const DeviceTensor& extra : result.extras) add_named(extra, proto.add_extras());
     proto.set_device(result.device);
     Assign(proto.mutable_copied(), result.copied);
+    proto.mutable_versions()->insert(result.versions.begin(), result.versions.end());
     if (result.kept) *proto.mutable_kept() = ToProto(*result.kept);
   }
   return slots;
@@ -84,12 +85,10 @@ Status EncodeInline(const std::vector<CallResult>& results, v1::ComputeResponse&
   for (const auto& [tensor, buffer] : EncodeWithoutBytes(results, response)) {
     std::string& data = *tensor->mutable_data();
     data.reserve(buffer->size());
-    for (int64_t offset = 0; offset < buffer->size(); offset += kChunkBytes) {
-      const int64_t size = std::min(kChunkBytes, buffer->size() - offset);
-      LOSSD_ASSIGN_OR_RETURN(const SharedBytes chunk,
-                             buffer->device->Download(buffer, offset, size));
-      data.append(reinterpret_cast<const char*>(chunk.bytes.data()), size);
-    }
+    LOSSD_RETURN_IF_ERROR(ReadPieces(buffer, [&](ByteSpan piece) -> Status {
+      data.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+      return Ok{};
+    }));
   }
   return Ok{};
 }

@@ -11,7 +11,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "server/rpc/checkpoint_service.h"
 #include "server/rpc/service.h"
+#include "server/rpc/training_service.h"
 
 namespace lossd::server {
 namespace {
@@ -44,13 +46,17 @@ bool HasPort(const std::string& address) {
 
 class GrpcServer final : public Server {
  public:
-  explicit GrpcServer(const Engine& engine)
-      : lease_streams_(engine.store.leases()), service_(MakeService(engine, lease_streams_)) {}
+  GrpcServer(const Engine& engine, Checkpoints* checkpoints)
+      : trainer_(engine.trainer),
+        lease_streams_(engine.store.leases()),
+        services_{MakeService(engine, lease_streams_), MakeTrainingService(engine.trainer),
+                  MakeCheckpointService(checkpoints)} {}
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
     ReportUnhealthy();
     lease_streams_.Close();
+    trainer_.Close();
     server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
   }
 
@@ -61,10 +67,12 @@ class GrpcServer final : public Server {
     Configure(builder);
     int port = 0;
     builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
-    builder.RegisterService(service_.get());
+    for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return false;
-    server_->GetHealthCheckService()->SetServingStatus("lossd.v1.LossdService", true);
+    for (const char* name : {"Lossd", "Training", "Checkpoint"})
+      server_->GetHealthCheckService()->SetServingStatus(absl::StrCat("lossd.v1.", name, "Service"),
+                                                         true);
     address_ =
         IsUnix(address) ? address : absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
     return true;
@@ -75,16 +83,18 @@ class GrpcServer final : public Server {
   void ReportUnhealthy() override { server_->GetHealthCheckService()->Shutdown(); }
 
  private:
+  Trainer& trainer_;
   LeaseStreams lease_streams_;
-  const std::unique_ptr<grpc::Service> service_;
+  const std::unique_ptr<grpc::Service> services_[3];
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
 };
 
 }  // namespace
 
-Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, const std::string& address) {
-  auto server = std::make_unique<GrpcServer>(engine);
+Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, Checkpoints* checkpoints,
+                                              const std::string& address) {
+  auto server = std::make_unique<GrpcServer>(engine, checkpoints);
   if ((IsUnix(address) || HasPort(address)) && server->Listen(address)) {
     return std::unique_ptr<Server>(std::move(server));
   }

@@ -9,6 +9,8 @@
 
 namespace lossd::server {
 
+class Checkpoints;
+
 // How long a server that stops waits for its open requests.
 inline constexpr auto kDrainTime = std::chrono::seconds(10);
 
@@ -16,8 +18,9 @@ inline constexpr auto kDrainTime = std::chrono::seconds(10);
 // it, after a wait for the calls that are running.
 class Server {
  public:
-  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH.
-  static Result<std::unique_ptr<Server>> Start(const Engine& engine, const std::string& address);
+  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH. `checkpoints` may be null.
+  static Result<std::unique_ptr<Server>> Start(const Engine& engine, Checkpoints* checkpoints,
+                                               const std::string& address);
 
   virtual ~Server() = default;
 

@@ -10,12 +10,11 @@
 #include "server/rpc/encode.h"
 #include "server/rpc/status.h"
 #include "server/rpc/tensor_streams.h"
+#include "server/rpc/unary.h"
 
 namespace lossd::server {
 namespace {
 
-using Context = grpc::CallbackServerContext;
-using Unary = grpc::ServerUnaryReactor;
 using Generated = v1::LossdService;
 
 // The tensor streams take raw bytes; the rest take messages.
@@ -41,27 +40,14 @@ using ServiceBase =
 
 constexpr size_t kPageSize = 1000;
 
-template <class T>
-Unary* Finish(Unary* reactor, const Result<T>& result) {
-  reactor->Finish(result.ok() ? grpc::Status::OK : ToGrpcStatus(result.error()));
-  return reactor;
-}
-
-Cancellation CancellationOf(const Context* context) {
-  return {[context] { return context->IsCancelled(); }};
-}
-
 Unary* Succeed(Context* context) { return Finish(context->DefaultReactor(), Status(Ok{})); }
 
 // Calls start(done), and answers with the resident that `done` gets.
 template <class Response, class Start>
 Unary* AnswerWithResident(Context* context, Response* response, Start start) {
-  Unary* const reactor = context->DefaultReactor();
-  start([=](const Result<Resident>& resident) {
-    if (resident.ok()) *response->mutable_resident() = ToProto(*resident);
-    Finish(reactor, resident);
+  return AnswerLater(context, start, [=](const Resident& resident) {
+    *response->mutable_resident() = ToProto(resident);
   });
-  return reactor;
 }
 
 template <class Request>
@@ -71,10 +57,25 @@ Result<Request> ParseHeader(const grpc::ByteBuffer& bytes) {
   return BadFraming("the first message of the stream is not a header");
 }
 
-Result<NewTensor> PreparePut(const Engine& engine, const v1::PutTensorRequest& put,
-                             Framing framing) {
-  return PreparePut(engine, Decode(put.naming()), Decode(put.placement()),
-                    Decode(put.tensor(), framing));
+// An admitted put: the buffer for its bytes, and what to do once they are there.
+struct Put {
+  BufferPtr buffer;
+  absl::AnyInvocable<void(ResidentDone)> commit;
+};
+
+Result<Put> Admit(const Engine& engine, const v1::PutTensorRequest& request, Framing framing) {
+  const InlineTensor values = Decode(request.tensor(), framing);
+  if (request.has_overwrite()) {
+    const Part part = Decode(request.overwrite());
+    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, PrepareOverwrite(engine, part, values));
+    return Put{buffer, [=](ResidentDone done) mutable {
+                 Overwrite(engine, part, std::move(buffer), std::move(done));
+               }};
+  }
+  LOSSD_ASSIGN_OR_RETURN(NewTensor tensor, PreparePut(engine, Decode(request.naming()),
+                                                      Decode(request.placement()), values));
+  return Put{tensor.buffer,
+             [=](ResidentDone done) mutable { done(Commit(engine, std::move(tensor))); }};
 }
 
 Result<Reply> ComputeReply(Result<std::vector<CallResult>> results) {
@@ -99,31 +100,36 @@ Result<Exchange> OpenCompute(const Engine& engine, const Context* context,
   return exchange;
 }
 
-Result<Reply> PutReply(const Engine& engine, NewTensor tensor) {
-  LOSSD_ASSIGN_OR_RETURN(const Resident resident, Commit(engine, std::move(tensor)));
+Result<Reply> PutReply(const Result<Resident>& resident) {
+  LOSSD_RETURN_IF_ERROR(resident);
   v1::PutTensorStreamResponse response;
-  *response.mutable_header()->mutable_resident() = ToProto(resident);
+  *response.mutable_header()->mutable_resident() = ToProto(*resident);
   return Reply{Serialize(response), {}};
 }
 
 Result<Exchange> OpenPut(const Engine& engine, const grpc::ByteBuffer& bytes) {
   LOSSD_ASSIGN_OR_RETURN(const auto request, ParseHeader<v1::PutTensorStreamRequest>(bytes));
-  LOSSD_ASSIGN_OR_RETURN(NewTensor tensor, PreparePut(engine, request.header(), Framing::kStream));
+  LOSSD_ASSIGN_OR_RETURN(Put put, Admit(engine, request.header(), Framing::kStream));
   Exchange exchange;
-  if (request.header().tensor().streamed()) exchange.uploads = {{"tensor", tensor.buffer}};
-  exchange.run = [engine, tensor = std::move(tensor)](Respond respond) mutable {
-    respond(PutReply(engine, std::move(tensor)));
+  if (request.header().tensor().streamed()) exchange.uploads = {{"tensor", put.buffer}};
+  exchange.run = [commit = std::move(put.commit)](Respond respond) mutable {
+    commit([respond = std::move(respond)](const Result<Resident>& resident) mutable {
+      respond(PutReply(resident));
+    });
   };
   return exchange;
 }
 
-Result<Reply> ReadReply(const Store& store, const grpc::ByteBuffer& bytes) {
+void StartRead(const Engine& engine, const grpc::ByteBuffer& bytes, Respond respond) {
   v1::ReadTensorRequest request;
-  if (!Parse(bytes, request)) return BadFraming("the message is not a ReadTensorRequest");
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, store.Find(FromProto(request.resident())));
-  v1::ReadTensorResponse response;
-  *response.mutable_header() = ToProto(stored->info);
-  return Reply{Serialize(response), {stored->Readable()}};
+  if (!Parse(bytes, request)) return respond(BadFraming("the message is not a ReadTensorRequest"));
+  Read(engine, {FromProto(request.resident()), request.state()},
+       [respond = std::move(respond)](Result<Contents> contents) mutable {
+         if (!contents.ok()) return respond(std::move(contents).error());
+         v1::ReadTensorResponse response;
+         *response.mutable_header() = ToProto(contents->info);
+         respond(Reply{Serialize(response), {std::move(contents->buffer)}});
+       });
 }
 
 class Service final : public ServiceBase {
@@ -161,8 +167,10 @@ class Service final : public ServiceBase {
   Unary* PutTensor(Context* context, const v1::PutTensorRequest* request,
                    v1::PutTensorResponse* response) override {
     return AnswerWithResident(context, response, [&](auto done) {
-      Result<NewTensor> tensor = PreparePut(engine_, *request, Framing::kUnary);
-      done(tensor.ok() ? Commit(engine_, *std::move(tensor)) : std::move(tensor).error());
+      Result<Put> put = Admit(engine_, *request, Framing::kUnary);
+      if (!put.ok()) return done(Result<Resident>(std::move(put).error()));
+      put->buffer.reset();
+      put->commit(done);
     });
   }
 
@@ -180,12 +188,17 @@ class Service final : public ServiceBase {
   Unary* GetTensor(Context* context, const v1::GetTensorRequest* request,
                    v1::GetTensorResponse* response) override {
     const Result<StoredPtr> stored = engine_.store.Find(FromProto(request->resident()));
-    if (stored.ok()) *response->mutable_resident() = ToProto((*stored)->info);
+    if (stored.ok()) {
+      *response->mutable_resident() = ToProto((*stored)->info);
+      response->set_optimizer_steps((*stored)->optimizer.steps);
+      for (const auto& [name, tensor] : (*stored)->optimizer.tensors)
+        response->add_optimizer_state(name);
+    }
     return Finish(context->DefaultReactor(), stored);
   }
 
   RawWriteReactor* ReadTensor(Context* /*context*/, const grpc::ByteBuffer* request) override {
-    return SendReply(ReadReply(engine_.store, *request));
+    return SendReply([&](Respond respond) { StartRead(engine_, *request, std::move(respond)); });
   }
 
   Unary* MoveTensor(Context* context, const v1::MoveTensorRequest* request,

@@ -156,9 +156,9 @@ RawBidiReactor* ServeExchange(const grpc::CallbackServerContext& context, OpenEx
   return new ExchangeReactor(context, std::move(open));
 }
 
-RawWriteReactor* SendReply(Result<Reply> reply) {
+RawWriteReactor* SendReply(absl::FunctionRef<void(Respond)> run) {
   auto* const sender = new Sender<RawWriteReactor>;
-  sender->Send(std::move(reply));
+  run([sender](Result<Reply> reply) { sender->Send(std::move(reply)); });
   return sender;
 }
 

@@ -35,7 +35,7 @@ using RawWriteReactor = grpc::ServerWriteReactor<grpc::ByteBuffer>;
 
 // The reactors delete themselves.
 RawBidiReactor* ServeExchange(const grpc::CallbackServerContext& context, OpenExchange open);
-RawWriteReactor* SendReply(Result<Reply> reply);
+RawWriteReactor* SendReply(absl::FunctionRef<void(Respond)> run);
 
 // The error for a message that is not what the RPC's framing calls for.
 Violation BadFraming(const std::string& problem);

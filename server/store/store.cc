@@ -16,6 +16,7 @@ namespace {
 constexpr size_t kMaxNameBytes = 255;
 constexpr size_t kMaxOriginBytes = 200;
 constexpr char kLeasedPrefix[] = "~";
+constexpr char kDigestPrefix[] = "sha256-";
 
 std::string NewBootId() {
   std::random_device random;
@@ -56,15 +57,40 @@ Violation StateLost(const ResidentRef& ref, const std::string& field, const std:
           .fix = "put it again, or get it by name to use what the server has now."};
 }
 
-void AddReplica(StoredTensor& tensor, BufferPtr buffer) {
-  buffer->reservation.MarkResident();
-  tensor.info.devices.push_back(buffer->device->name());
-  tensor.replicas.push_back(std::move(buffer));
+void Settle(StoredTensor& tensor) {
+  tensor.info.devices.clear();
+  for (const BufferPtr& replica : tensor.replicas) {
+    replica->reservation.MarkResident();
+    tensor.info.devices.push_back(replica->device->name());
+  }
+  for (const auto& [name, state] : tensor.optimizer.tensors)
+    state.buffer->reservation.MarkResident();
 }
 
 }  // namespace
 
 Status CheckLeaseId(const std::string& lease) { return CheckText("lease", lease); }
+
+Status CheckWritable(const Resident& resident, const std::string& deed) {
+  if (!resident.read_only) return Ok{};
+  return Violation{
+      .reason = reason::kInvalidValue,
+      .arguments = {"name"},
+      .message = absl::StrCat("the resident ", Quote(resident.name),
+                              " comes from the server's --load, and cannot be ", deed, "."),
+      .fix = "put a copy under another name, or take it out of --load."};
+}
+
+Status StoredTensor::CheckWhole(const std::string& field) const {
+  if (!lost) return Ok{};
+  Violation half = StateLost(info.ref(), field, "a device failed in the middle of its step");
+  half.fix = "restore a checkpoint, or replace the tensor.";
+  return half;
+}
+
+void StoredTensor::CountVersion() {
+  info.revision = absl::StrCat(info.incarnation, "/", ++info.version);
+}
 
 BufferPtr StoredTensor::On(const Device* device) const {
   for (const BufferPtr& replica : replicas) {
@@ -93,8 +119,9 @@ Status Store::CheckNamingLocked(const Naming& naming) const {
   if (naming.name.empty() && !naming.lease.empty()) return CheckLeaseId(naming.lease);
   LOSSD_RETURN_IF_ERROR(CheckText("name", naming.name));
   const auto found = tensors_.find(naming.name);
-  if (naming.replace || found == tensors_.end()) return Ok{};
+  if (found == tensors_.end()) return Ok{};
   const Resident& holder = found->second->info;
+  if (naming.replace) return CheckWritable(holder, "replaced");
   return Exists(naming.name, "taken by a " + FormatType(holder.dtype, holder.shape),
                 "choose another name, delete that tensor, or ask to replace it.");
 }
@@ -104,7 +131,7 @@ Status Store::CheckNamingLocked(const Naming& naming) const {
 
 Result<std::vector<StoredPtr>> Store::Insert(std::vector<NewTensor> tensors) {
   std::vector<StoredPtr> replaced;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   std::set<std::string> names;
   for (const NewTensor& tensor : tensors) {
     const std::string& name = tensor.naming.name;
@@ -115,37 +142,53 @@ Result<std::vector<StoredPtr>> Store::Insert(std::vector<NewTensor> tensors) {
   }
   std::vector<StoredPtr> inserted;
   for (NewTensor& tensor : tensors) {
-    const bool leased = tensor.naming.name.empty();
-    const std::string incarnation = absl::StrCat(boot_id_, ++incarnations_);
-    auto stored = std::make_shared<StoredTensor>();
-    stored->info = {.name = leased ? kLeasedPrefix + incarnation : tensor.naming.name,
-                    .incarnation = incarnation,
-                    .version = 1,
-                    .dtype = tensor.dtype,
-                    .shape = std::move(tensor.shape),
-                    .origin = Clip(tensor.naming.origin, kMaxOriginBytes),
-                    .leased = leased};
-    if (leased) {
-      stored->lease = tensor.naming.lease;
-      leases_.Touch(stored->lease);
-    }
-    AddReplica(*stored, std::move(tensor.buffer));
-    replaced.push_back(std::exchange(tensors_[stored->info.name], stored));
-    inserted.push_back(std::move(stored));
+    const StoredPtr& stored = inserted.emplace_back(MakeStored(std::move(tensor)));
+    if (stored->info.leased) leases_.Touch(stored->lease);
+    if (!stored->info.leased && !stored->info.read_only) ++changes_;
+    if (StoredPtr old = std::exchange(tensors_[stored->info.name], stored))
+      replaced.push_back(std::move(old));
   }
+  lock.unlock();
+  Announce(replaced);
   return inserted;
+}
+
+StoredPtr Store::MakeStored(NewTensor tensor) {
+  const bool leased = tensor.naming.name.empty();
+  const std::string incarnation = tensor.digest.empty() ? NewId() : kDigestPrefix + tensor.digest;
+  auto stored = std::make_shared<StoredTensor>();
+  stored->info = {.name = leased ? kLeasedPrefix + incarnation : tensor.naming.name,
+                  .incarnation = incarnation,
+                  .version = tensor.version,
+                  .dtype = tensor.dtype,
+                  .shape = std::move(tensor.shape),
+                  .origin = Clip(tensor.naming.origin, kMaxOriginBytes),
+                  .leased = leased,
+                  .group = tensor.group,
+                  .revision = tensor.revision.empty() ? incarnation : tensor.revision,
+                  .read_only = !tensor.digest.empty()};
+  if (leased) stored->lease = tensor.naming.lease;
+  stored->replicas = std::move(tensor.copies);
+  stored->replicas.insert(stored->replicas.begin(), std::move(tensor.buffer));
+  stored->optimizer = std::move(tensor.optimizer);
+  Settle(*stored);
+  return stored;
 }
 
 Result<StoredPtr> Store::Find(const ResidentRef& ref, const std::string& field) const {
   const std::lock_guard lock(mutex_);
-  return FindLocked(ref, field);
+  LOSSD_ASSIGN_OR_RETURN(StoredPtr found, FindLocked(ref, field));
+  LOSSD_RETURN_IF_ERROR(found->CheckWhole(field));
+  return found;
 }
 
 Result<StoredPtr> Store::FindLocked(const ResidentRef& ref, const std::string& field) const {
-  if (!ref.incarnation.empty() && !ref.incarnation.starts_with(boot_id_)) {
+  const auto found = tensors_.find(ref.name);
+  const bool is_foreign = !ref.incarnation.empty() && !ref.incarnation.starts_with(boot_id_);
+  if (is_foreign &&
+      (found == tensors_.end() || found->second->info.incarnation != ref.incarnation)) {
     return StateLost(ref, field, "the server restarted, or this is another server");
   }
-  const auto found = tensors_.find(ref.name);
   if (found == tensors_.end()) return NotFound(ref, field);
   const Resident& info = found->second->info;
   if (!ref.incarnation.empty() && ref.incarnation != info.incarnation) {
@@ -158,7 +201,7 @@ Result<StoredPtr> Store::FindLocked(const ResidentRef& ref, const std::string& f
                                              info.version, ", not ", ref.version, "."),
                      .expected = absl::StrCat(ref.version),
                      .actual = absl::StrCat(info.version),
-                     .fix = "get it again for its current version."};
+                     .fix = "run the forward pass again: a step or a write has changed it since."};
   }
   return found->second;
 }
@@ -186,28 +229,47 @@ Violation Store::NotFound(const ResidentRef& ref, const std::string& field) cons
           .fix = fix};
 }
 
-Result<StoredPtr> Store::AddReplicas(const ResidentRef& ref, const std::vector<BufferPtr>& copies,
-                                     bool drop_others) {
+Result<StoredPtr> Store::Change(const ResidentRef& ref,
+                                absl::FunctionRef<Status(StoredTensor&)> change) {
   StoredPtr before;
   const std::lock_guard lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(before, FindLocked(ref, "name"));
   auto after = std::make_shared<StoredTensor>(*before);
-  if (drop_others) {
-    after->replicas.clear();
-    after->info.devices.clear();
-  }
-  for (const BufferPtr& copy : copies) {
-    if (after->On(copy->device) == nullptr) AddReplica(*after, copy);
-  }
+  LOSSD_RETURN_IF_ERROR(change(*after));
+  Settle(*after);
+  if (!after->info.leased && !after->info.read_only) ++changes_;
   return tensors_[ref.name] = std::move(after);
 }
 
 Status Store::Delete(const ResidentRef& ref) {
   StoredPtr deleted;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(deleted, FindLocked(ref, "name"));
+  LOSSD_RETURN_IF_ERROR(CheckWritable(deleted->info, "deleted"));
   tensors_.erase(ref.name);
+  if (!deleted->info.leased) ++changes_;
+  lock.unlock();
+  Announce({deleted});
   return Ok{};
+}
+
+int64_t Store::changes() const {
+  const std::lock_guard lock(mutex_);
+  return changes_;
+}
+
+std::string Store::NewId() { return absl::StrCat(boot_id_, ++ids_); }
+
+void Store::OnRemoval(std::function<void(const Resident&)> listener) {
+  const std::lock_guard lock(listener_mutex_);
+  listener_ = std::move(listener);
+}
+
+void Store::Announce(const std::vector<StoredPtr>& removed) {
+  if (removed.empty()) return;
+  const std::lock_guard lock(listener_mutex_);
+  if (!listener_) return;
+  for (const StoredPtr& stored : removed) listener_(stored->info);
 }
 
 std::vector<StoredPtr> Store::List(const std::string& prefix, const std::string& after,
@@ -223,7 +285,7 @@ std::vector<StoredPtr> Store::List(const std::string& prefix, const std::string&
 
 void Store::DeleteLeased(const std::string& lease) {
   std::vector<StoredPtr> deleted;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   for (auto next = tensors_.begin(); next != tensors_.end();) {
     if (next->second->info.leased && next->second->lease == lease) {
       deleted.push_back(std::move(next->second));
@@ -232,6 +294,8 @@ void Store::DeleteLeased(const std::string& lease) {
       ++next;
     }
   }
+  lock.unlock();
+  Announce(deleted);
 }
 
 }  // namespace lossd::server

@@ -11,7 +11,7 @@ from harness import (
     memory_used,
 )
 
-pytest.register_assert_rewrite("accuracy")
+pytest.register_assert_rewrite("accuracy", "twins")
 
 
 def pytest_addoption(parser):

@@ -1,6 +1,7 @@
 """Real server processes on loopback, and helpers that the tests share."""
 
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
@@ -77,17 +78,32 @@ def bits(result):
 
 
 def hold_to_the_cpus_bits(client):
-    """Makes `client.compute` repeat each call on the CPU, and compare."""
-    compute = client.compute
+    """Makes the client repeat each call on the CPU, and compare."""
+    compute, compute_all = client.compute, client.compute_all
+    on_cpu = {"device": "cpu:0", "on_mismatch": "copy"}
 
-    def compute_twice(*words, **keywords):
-        result = compute(*words, **keywords)
-        if not keywords.get("keep"):
-            on_cpu = {**keywords, "device": "cpu:0", "pool": "all", "on_mismatch": "copy"}
-            assert bits(compute(*words, **on_cpu)) == bits(result)
+    def is_repeatable(arguments, keep):
+        values = [lossd.on(None, value).value for value in arguments.values()]
+        return not keep and not any(
+            isinstance(value, lossd.Resident) and value.refresh().group for value in values
+        )
+
+    def compute_twice(op, arguments, *words, **keywords):
+        result = compute(op, arguments, *words, **keywords)
+        if is_repeatable(arguments, keywords.get("keep")):
+            again = compute(op, arguments, *words, **{**keywords, **on_cpu, "pool": "all"})
+            assert bits(again) == bits(result)
         return result
 
-    client.compute = compute_twice
+    def compute_all_twice(calls, **keywords):
+        results = compute_all(calls, **keywords)
+        for call, result in zip(calls, results, strict=True):
+            if is_repeatable(call.arguments, call.keep):
+                (again,) = compute_all([dataclasses.replace(call, **on_cpu)], pool="all")
+                assert bits(again) == bits(result)
+        return results
+
+    client.compute, client.compute_all = compute_twice, compute_all_twice
 
 
 @contextlib.contextmanager
@@ -101,11 +117,11 @@ def refused(reason, *arguments, says=()):
         assert words in str(error)
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=20, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def memory_used(client):
@@ -122,4 +138,6 @@ def run(*command, **keywords):
 
 
 def run_python(*words):
-    return run(sys.executable, *words, env={**os.environ, "PYTHONPATH": ROOT / "client/python"})
+    paths = f"{ROOT}/client/python:{ROOT}/bench:{os.environ.get('PYTHONPATH', '')}"
+    env = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
+    return run(sys.executable, *words, env=env)

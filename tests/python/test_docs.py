@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lossd.torch
-from harness import LOSSCTL, ROOT, refused, run
+from harness import LOSSCTL, ROOT, Server, refused, run
 
 pytestmark = pytest.mark.once
 
@@ -42,6 +42,21 @@ def test_the_python_examples(execute, client):
         "rows",
         "table",
     ]
+
+
+def test_the_training_examples(execute, client):
+    for code in blocks("docs/training.md", "python"):
+        execute(code)
+    assert [client.get(name).version for name in ("items.weight", "weights")] == [4, 2]
+
+
+def test_the_example_of_resuming(tmp_path, monkeypatch):
+    (code,), names = blocks("docs/checkpoints.md", "python"), {}
+    monkeypatch.chdir(tmp_path)
+    with Server("--data_dir=data") as server:
+        exec(code.replace("127.0.0.1:50051", server.address), names)
+        assert names["optimizer"].steps == 1
+    lossd.torch.set_client(None)
 
 
 def test_the_error_of_the_errors_page(client):

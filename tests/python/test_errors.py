@@ -200,7 +200,7 @@ def test_bad_call(client, keywords, blame, says):
         ((2**35,), {}, "OUT_OF_MEMORY shape", "--memory_limit"),
         ((3,), {"init": "nomral"}, "INVALID_OPTION init", "did you mean 'normal'?"),
         ((3,), {"init": "normal", "std": -1}, "INVALID_OPTION std", "from 0"),
-        ((3,), {"init": "normal", "low": 0}, "INVALID_OPTION low", "'mean' or 'std'"),
+        ((3,), {"init": "normal", "low": 0}, "INVALID_OPTION low", "'mean', 'std' or"),
         ((3,), {"init": "uniform", "low": 2}, "INVALID_OPTION high", "at least 'low'"),
         ((3,), {"init": "normal", "dtype": "int32"}, "DTYPE_MISMATCH dtype", "bfloat16"),
         ((3,), {"dtype": "float33"}, "DTYPE_MISMATCH dtype", "float32"),

@@ -60,43 +60,15 @@ def test_batch_hard_triplet_loss(lt):
     )
 
 
-def test_a_head_trains_its_parameters_as_a_linear_layer_would(lt):
-    layer = torch.nn.Linear(4, 4)
-    options = {"ignore_index": 1, "label_smoothing": 0.1, "weight": WEIGHT}
-    module = lt.nn.LinearCrossEntropyLoss(layer.weight, layer.bias, **options)
-    assert [name for name, _ in module.named_parameters()] == ["linear_weight", "linear_bias"]
-    losses = module(X, LABELS), torch.nn.functional.cross_entropy(layer(X), LABELS, **options)
-    assert_close(
-        *[(loss, *torch.autograd.grad(2 * loss, list(layer.parameters()))) for loss in losses]
-    )
-
-
-def test_a_local_student_follows_a_resident_teacher_and_errors_name_the_heads(client, lt):
-    lt.set_default_device(FIRST)
-    teacher = client.put("teacher", Z, device=SECOND)
-    module = lt.nn.LinearKLDivLoss(Y, teacher, temperature=2)
-    mask = LABELS != 1
-    assert_close(
-        value_and_gradient(module, X, X.flip(0), mask),
-        value_and_gradient(definitions.linear_kl_div, X, Y, X.flip(0), Z, mask, 2),
-    )
-    module.place(FIRST)
-    assert client.get("teacher").device == FIRST
-    with refused(
-        "DEVICE_MISMATCH", "input", says="attribute of LinearKLDivLoss, created at test_modules.py"
-    ):
-        module(lossd.on(SECOND, X), X)
-
-
-def test_a_module_does_not_overrule_where_its_tensors_were_put(lt):
-    split = lt.nn.LinearKLDivLoss(lossd.on(FIRST, Y), lossd.on(SECOND, Z))
-    with refused("DEVICE_MISMATCH", "teacher_weight"):
-        split(X, X)
-    assert split.place(SECOND)(X, X) > 0
-    with refused("DEVICE_MISMATCH", "linear_weight"):
-        lt.nn.LinearCrossEntropyLoss(lossd.on(SECOND, Y), device=FIRST)(X, LABELS)
+def test_a_loss_does_not_overrule_where_its_tensors_were_put(lt):
+    split = lt.nn.BCEWithLogitsLoss(lossd.on(FIRST, WEIGHT), pos_weight=lossd.on(SECOND, WEIGHT))
+    with refused("DEVICE_MISMATCH", "pos_weight"):
+        split(X, Y.sigmoid())
+    assert split.place(SECOND)(X, Y.sigmoid()) > 0
+    with refused("DEVICE_MISMATCH", "weight"):
+        lt.nn.CrossEntropyLoss(lossd.on(SECOND, WEIGHT), device=FIRST)(X, LABELS)
 
 
 def test_a_layer_in_place_of_its_weight_is_named(lt):
-    with pytest.raises(TypeError, match="'linear_weight' is a module"):
-        lt.nn.LinearCrossEntropyLoss(torch.nn.Linear(4, 5))
+    with pytest.raises(TypeError, match="'weight' is a module"):
+        lt.nn.CrossEntropyLoss(torch.nn.Linear(4, 5))

@@ -76,9 +76,9 @@ def test_values_and_gradients_match(lt, sample, unit):
 
 
 def test_a_scalar_loss_and_its_gradient_take_one_round_trip(lt, client, monkeypatch):
-    calls, compute = [], client.compute
+    calls, compute = [], client.compute_all
     monkeypatch.setattr(
-        client, "compute", lambda *a, **k: calls.append(k["wrt"]) or compute(*a, **k)
+        client, "compute_all", lambda c, **k: calls.append(c[0].wrt) or compute(c, **k)
     )
     logits, target = leaf(3, 4), labels(4, 3)
     loss = lt.functional.cross_entropy(lossd.on(SECOND, logits), target)
@@ -188,9 +188,9 @@ def test_an_array_that_changes_before_backward_does_not_move_the_gradient(lt):
 
 
 def test_a_modules_named_device_is_never_overruled(lt, client, monkeypatch):
-    results, compute = [], client.compute
+    results, compute = [], client.compute_all
     monkeypatch.setattr(
-        client, "compute", lambda *a, **k: results.append(compute(*a, **k)) or results[-1]
+        client, "compute_all", lambda c, **k: results.extend(compute(c, **k)) or results
     )
     criterion = lt.nn.CrossEntropyLoss(torch.ones(4), device=SECOND, on_mismatch="copy")
     criterion(lossd.on(FIRST, torch.randn(6, 4)), labels(4, 6))

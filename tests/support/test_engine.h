@@ -60,7 +60,7 @@ class TestEngine {
   explicit TestEngine(const Pools::DeviceMaker& make_device, const std::string& devices = "",
                       const std::string& pools = "");
 
-  Engine engine() { return {pools_, store_}; }
+  Engine engine() { return {pools_, store_, trainer_}; }
   Store& store() { return store_; }
   Device& device(const std::string& name) { return **pools_.FindDevice(name, ""); }
   const Pool& default_pool() const { return pools_.default_pool(); }
@@ -83,6 +83,7 @@ class TestEngine {
  private:
   const Pools pools_;
   Store store_{std::chrono::milliseconds(50)};
+  Trainer trainer_{store_};
 };
 
 // The reason of a failure and the arguments at fault, as in "SHAPE_MISMATCH input,target"; or "ok".

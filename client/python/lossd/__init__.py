@@ -1,8 +1,10 @@
 """Losses, embeddings and their gradients from a lossd server, on NumPy arrays."""
 
 from lossd._calls import Call, Result
+from lossd._checkpoints import Checkpoint, Checkpoints
 from lossd._client import Client, connect
 from lossd._errors import ArgumentSummary, Error, Violation
+from lossd._group import Group
 from lossd._info import DeviceInfo, OpInfo, ServerInfo
 from lossd._placed import Placed, on
 from lossd._resident import Resident
@@ -10,9 +12,12 @@ from lossd._resident import Resident
 __all__ = [
     "ArgumentSummary",
     "Call",
+    "Checkpoint",
+    "Checkpoints",
     "Client",
     "DeviceInfo",
     "Error",
+    "Group",
     "OpInfo",
     "Placed",
     "Resident",

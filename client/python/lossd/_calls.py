@@ -14,7 +14,7 @@ from lossd._errors import Error, local_error
 from lossd._placed import device_name, on
 from lossd._resident import Resident, reference
 from lossd._transport import MAX_UNARY_BYTES, Transport
-from lossd.v1 import compute_pb2, residents_pb2, tensor_pb2
+from lossd.v1 import compute_pb2, residents_pb2, tensor_pb2, training_pb2
 
 OnMismatch = Literal["error", "copy"]
 _MakeHandle = Callable[[residents_pb2.Resident], Resident]
@@ -27,7 +27,10 @@ _MAX_UNARY_RESULT_BYTES = 4 << 20
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One op, for Client.compute_all. Client.compute describes the fields."""
+    """One op, for Client.compute_all. Client.compute describes the fields.
+
+    For Group.backward, `accumulate` names the arguments whose gradients stay on the server.
+    """
 
     op: str
     arguments: Mapping[str, object]
@@ -40,11 +43,15 @@ class Call:
     keep: str | bool | None = None
     replace: bool = False
     gradients_only: bool = False
+    accumulate: Sequence[str] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`output` is an array; a Resident if it was kept; or None with `gradients_only`."""
+    """`output` is an array; a Resident if it was kept; or None with `gradients_only`.
+
+    `versions` has those of the resident arguments, for a backward pass to pin with Resident.at.
+    """
 
     output: Any
     grads: dict[str, _wire.Array]
@@ -52,6 +59,7 @@ class Result:
     device: str
     copied: list[str]
     numerics_version: int
+    versions: dict[str, int]
 
 
 class Request:
@@ -69,6 +77,7 @@ class Request:
         lease: Callable[[], str],
         *,
         snapshot: bool,
+        ticket: training_pb2.Ticket | None = None,
     ) -> None:
         self._kinds_of = kinds_of
         self._snapshot = snapshot
@@ -77,6 +86,8 @@ class Request:
         request = self._message.header
         request.pool = placement.pool
         request.default_device = placement.default_device
+        if ticket is not None:
+            request.ticket.CopyFrom(ticket)
         for call in calls:
             self._add(call, request.calls.add(), lease)
 
@@ -86,6 +97,7 @@ class Request:
         for array, proto in self._inline:
             _wire.encode_tensor(array, proto, streamed=streamed)
         request = self._message.header
+        once = any(call.HasField("keep") for call in request.calls)
 
         def decode(
             response: compute_pb2.ComputeResponse, pending: list[_wire.Array]
@@ -98,7 +110,9 @@ class Request:
         if not streamed:
             request.max_result_bytes = _MAX_UNARY_RESULT_BYTES
             try:
-                return decode(transport.unary("Compute", request, compute_pb2.ComputeResponse), [])
+                return decode(
+                    transport.unary("Compute", request, compute_pb2.ComputeResponse, once=once), []
+                )
             except Error as error:
                 if error.arguments != ["max_result_bytes"]:
                     raise
@@ -110,6 +124,7 @@ class Request:
             lambda raw, pending: decode(
                 compute_pb2.ComputeStreamResponse.FromString(raw).header, pending
             ),
+            once=once,
         )
 
     def _add(self, call: Call, proto: compute_pb2.Call, lease: Callable[[], str]) -> None:
@@ -124,7 +139,8 @@ class Request:
             self._add_argument(call.op, "grad_output", call.grad_output, proto.grad_output)
         for name, option in _wire.encode_options(call.options or {}).items():
             proto.options[name].CopyFrom(option)
-        proto.wrt.extend([call.wrt] if isinstance(call.wrt, str) else call.wrt)
+        for names, field in ((call.wrt, proto.wrt), (call.accumulate, proto.accumulate)):
+            field.extend([names] if isinstance(names, str) else names)
         proto.device = device_name(call.device)
         proto.on_mismatch = _ON_MISMATCH[call.on_mismatch]
         proto.gradients_only = call.gradients_only
@@ -182,4 +198,12 @@ def _decode_result(
         output = handle(proto.kept)
     grads = {named.name: _wire.decode_tensor(named.tensor, pending) for named in proto.gradients}
     extras = {named.name: _wire.decode_tensor(named.tensor, pending) for named in proto.extras}
-    return Result(output, grads, extras, proto.device, list(proto.copied), numerics_version)
+    return Result(
+        output,
+        grads,
+        extras,
+        proto.device,
+        list(proto.copied),
+        numerics_version,
+        dict(proto.versions),
+    )

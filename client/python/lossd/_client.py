@@ -14,13 +14,15 @@ from numpy.typing import DTypeLike
 
 from lossd import _wire
 from lossd._calls import Call, OnMismatch, Request, Result
+from lossd._checkpoints import Checkpoints
 from lossd._errors import local_error
+from lossd._group import Group
 from lossd._info import OpInfo, ServerInfo, decode_info
 from lossd._lease import Lease
 from lossd._placed import device_name, on
-from lossd._resident import Resident
-from lossd._transport import MAX_UNARY_BYTES, Transport
-from lossd.v1 import describe_pb2, residents_pb2
+from lossd._resident import Resident, reference, upload
+from lossd._transport import Transport
+from lossd.v1 import describe_pb2, residents_pb2, training_pb2
 
 _MOST_FUTURES_AT_ONCE = 16
 
@@ -47,6 +49,7 @@ class Client:
     def __init__(self, transport: Transport, pool: str | None, default_device: object) -> None:
         self.pool = pool
         self.default_device = default_device
+        self.checkpoints = Checkpoints(transport)
         self._transport = transport
         self._lease = Lease(transport)
         self._executor = ThreadPoolExecutor(_MOST_FUTURES_AT_ONCE, "lossd")
@@ -147,22 +150,11 @@ class Client:
         """Uploads a tensor. With no name, it is freed when this client closes or dies."""
         placed = on(device, values, origin=origin)
         array = _wire.to_array("values", placed.value)
-        message = residents_pb2.PutTensorStreamRequest()
-        request = message.header
-        request.naming.CopyFrom(self._naming(name, placed.origin, replace))
-        request.placement.CopyFrom(self._placement(placed.device, pool))
-        streamed = array.nbytes > MAX_UNARY_BYTES
-        _wire.encode_tensor(array, request.tensor, streamed=streamed)
-        if streamed:
-            response = self._transport.exchange(
-                "PutTensorStream",
-                message,
-                [array],
-                lambda raw, _: residents_pb2.PutTensorStreamResponse.FromString(raw).header,
-            )
-        else:
-            response = self._transport.unary("PutTensor", request, residents_pb2.PutTensorResponse)
-        return self._resident(response.resident)
+        request = residents_pb2.PutTensorRequest(
+            naming=self._naming(name, placed.origin, replace),
+            placement=self._placement(placed.device, pool),
+        )
+        return self._resident(upload(self._transport, request, array))
 
     def create(
         self,
@@ -176,12 +168,12 @@ class Client:
         pool: str | None = None,
         origin: str = "",
         replace: bool = False,
-        **options: float,
+        **options: float | None,
     ) -> Resident:
         """Makes a tensor on the server. A seed gives the same bits on every device.
 
         `init` is "zeros", "ones", "constant" (value=), "uniform" (low=, high=) or "normal" (mean=,
-        std=).
+        std=). The row `padding_idx=` is zeros.
         """
         request = residents_pb2.CreateTensorRequest(
             naming=self._naming(name, origin, replace),
@@ -193,7 +185,7 @@ class Client:
             seed=operator.index(seed) % 2**64,
         )
         response = self._transport.unary(
-            "CreateTensor", request, residents_pb2.CreateTensorResponse
+            "CreateTensor", request, residents_pb2.CreateTensorResponse, once=True
         )
         return self._resident(response.resident)
 
@@ -234,10 +226,36 @@ class Client:
         )
         return response.device
 
-    def _request(self, calls: Sequence[Call], pool: str | None, *, snapshot: bool) -> Request:
+    def join_group(
+        self,
+        parameters: Sequence[Resident],
+        optimizer: str,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        timeout: float = 300,
+    ) -> Group:
+        """Joins the group that trains these residents, or starts one.
+
+        `optimizer` is "sgd", "adagrad", "rowwise_adagrad" or "adamw". `timeout` is how many seconds
+        this rank waits for the others. Joining again drops the rank's gradient.
+        """
+        request = training_pb2.JoinGroupRequest(
+            parameters=map(reference, parameters), optimizer=optimizer, rank=rank, ranks=ranks
+        )
+
+        def send(
+            calls: Sequence[Call], pool: str | None, ticket: training_pb2.Ticket
+        ) -> builtins.list[Result]:
+            backward = self._request(calls, pool, snapshot=False, ticket=ticket)
+            return backward.send(self._transport, self._resident)
+
+        return Group(self._transport, send, request, timeout)
+
+    def _request(self, calls: Sequence[Call], pool: str | None, **keywords: Any) -> Request:
         self._transport.check_process()
         placement = self._placement(None, pool)
-        return Request(calls, placement, self._kinds_of, self._lease.id, snapshot=snapshot)
+        return Request(calls, placement, self._kinds_of, self._lease.id, **keywords)
 
     @functools.cached_property
     def _ops(self) -> dict[str, OpInfo]:

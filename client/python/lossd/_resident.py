@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lossd import _wire
+from lossd._errors import Error
 from lossd._placed import device_name
-from lossd._transport import Transport
-from lossd.v1 import residents_pb2
+from lossd._transport import MAX_UNARY_BYTES, Transport
+from lossd.v1 import residents_pb2, training_pb2
 
 if TYPE_CHECKING:
     from lossd._client import Client
@@ -20,7 +25,7 @@ class Resident:
     """A tensor on the server. Pass it as an argument in place of an array.
 
     It means this very tensor: if another takes its name, or the server restarts, using it gives
-    STATE_LOST. `devices` is as this handle last saw it.
+    STATE_LOST. `version`, `revision`, `devices` and `group` are as this handle last saw them.
     """
 
     def __init__(self, client: Client, transport: Transport, proto: residents_pb2.Resident) -> None:
@@ -28,12 +33,13 @@ class Resident:
         self._transport = transport
         self.name: str = proto.name
         self.incarnation: str = proto.incarnation
-        self.version: int = proto.version
         self.dtype: np.dtype[Any] = _wire.numpy_type(proto.dtype)
         self.shape: tuple[int, ...] = tuple(proto.shape)
-        self.devices: list[str] = list(proto.devices)
         self.origin: str = proto.origin
         self.leased: bool = proto.leased
+        self.read_only: bool = proto.read_only
+        self._pinned_version = 0
+        self._see(proto)
 
     @property
     def device(self) -> str:
@@ -42,8 +48,44 @@ class Resident:
 
     def numpy(self) -> _wire.Array:
         """Downloads the values."""
-        request = residents_pb2.ReadTensorRequest(resident=reference(self))
-        return self._transport.exchange("ReadTensor", request, [], _decode_read)
+        return self._read("")
+
+    def write(self, values: object) -> Resident:
+        """Overwrites the values with others of the same type and shape."""
+        self._write("", values)
+        return self
+
+    def refresh(self) -> Resident:
+        """Asks the server what it is now."""
+        self._get()
+        return self
+
+    def at(self, version: int) -> Resident:
+        """A handle that gives STALE_VERSION at any other version."""
+        pinned = self._twin()
+        pinned._pinned_version = version
+        return pinned
+
+    def optimizer_state(self) -> tuple[int, dict[str, _wire.Array]]:
+        """The updates that it has had, and its optimizer's tensors, all of one moment."""
+        now = self._get()
+        pinned = self.at(now.resident.version)
+        return now.optimizer_steps, {name: pinned._read(name) for name in now.optimizer_state}
+
+    def load_optimizer_state(self, steps: int, tensors: Mapping[str, object]) -> None:
+        """Replaces what `optimizer_state` gives. It must be in a group."""
+        request = training_pb2.ResetOptimizerStateRequest(resident=reference(self), steps=steps)
+        self._transport.unary(
+            "ResetOptimizerState", request, training_pb2.ResetOptimizerStateResponse
+        )
+        for name, values in tensors.items():
+            self._write(name, values)
+
+    def leave_group(self) -> None:
+        """Freezes it, and frees its gradients and optimizer state."""
+        request = training_pb2.LeaveGroupRequest(resident=reference(self))
+        self._transport.unary("LeaveGroup", request, training_pb2.LeaveGroupResponse)
+        self.group = ""
 
     def move(self, device: object) -> Resident:
         """Leaves it on `device` alone, which must be in the client's pool if that has one."""
@@ -51,7 +93,7 @@ class Resident:
             resident=reference(self), device=device_name(device), pool=self._client.pool or ""
         )
         response = self._transport.unary("MoveTensor", request, residents_pb2.MoveTensorResponse)
-        self.devices = list(response.resident.devices)
+        self._see(response.resident)
         return self
 
     def replicate(self, pool: str | None = None) -> Resident:
@@ -62,13 +104,47 @@ class Resident:
         response = self._transport.unary(
             "ReplicateTensor", request, residents_pb2.ReplicateTensorResponse
         )
-        self.devices = list(response.resident.devices)
+        self._see(response.resident)
         return self
 
     def delete(self) -> None:
         """Calls that are running keep it until they end."""
         request = residents_pb2.DeleteTensorRequest(resident=reference(self))
         self._transport.unary("DeleteTensor", request, residents_pb2.DeleteTensorResponse)
+
+    def _see(self, proto: residents_pb2.Resident) -> None:
+        self.version: int = proto.version
+        self.revision: str = proto.revision
+        self.devices: list[str] = list(proto.devices)
+        self.group = proto.group
+
+    def _get(self) -> residents_pb2.GetTensorResponse:
+        request = residents_pb2.GetTensorRequest(resident=reference(self))
+        response = self._transport.unary("GetTensor", request, residents_pb2.GetTensorResponse)
+        self._see(response.resident)
+        return response
+
+    def _read(self, state: str) -> _wire.Array:
+        request = residents_pb2.ReadTensorRequest(resident=reference(self), state=state)
+        return self._transport.exchange("ReadTensor", request, [], _decode_read)
+
+    def _write(self, state: str, values: object) -> None:
+        overwrite = residents_pb2.Overwrite(resident=reference(self), state=state)
+        request = residents_pb2.PutTensorRequest(overwrite=overwrite)
+        self._see(upload(self._transport, request, _wire.to_array("values", values)))
+
+    def _twin(self) -> Resident:
+        twin = object.__new__(Resident)
+        vars(twin).update(vars(self))
+        return twin
+
+    def _deleted_with_handle(self) -> Resident:
+        """For an unnamed one that nobody else knows of."""
+        # The garbage collector may strike while any lock is held, even one of `threading`'s.
+        weakref.finalize(
+            self, _thread.start_new_thread, _try_to_delete, (self._twin(),)
+        ).atexit = False
+        return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> _wire.Array:
         return np.asarray(self.numpy(), dtype)
@@ -84,7 +160,33 @@ class Resident:
 
 
 def reference(resident: Resident) -> residents_pb2.ResidentRef:
-    return residents_pb2.ResidentRef(name=resident.name, incarnation=resident.incarnation)
+    return residents_pb2.ResidentRef(
+        name=resident.name, incarnation=resident.incarnation, version=resident._pinned_version
+    )
+
+
+def upload(
+    transport: Transport, request: residents_pb2.PutTensorRequest, array: _wire.Array
+) -> residents_pb2.Resident:
+    streamed = array.nbytes > MAX_UNARY_BYTES
+    once = not request.HasField("overwrite")
+    _wire.encode_tensor(array, request.tensor, streamed=streamed)
+    if not streamed:
+        return transport.unary(
+            "PutTensor", request, residents_pb2.PutTensorResponse, once=once
+        ).resident
+    return transport.exchange(
+        "PutTensorStream",
+        residents_pb2.PutTensorStreamRequest(header=request),
+        [array],
+        lambda raw, _: residents_pb2.PutTensorStreamResponse.FromString(raw).header.resident,
+        once=once,
+    )
+
+
+def _try_to_delete(resident: Resident) -> None:
+    with contextlib.suppress(Error, RuntimeError, ValueError):  # Its client may have closed.
+        resident.delete()
 
 
 def _decode_read(header: bytes, pending: list[_wire.Array]) -> _wire.Array:

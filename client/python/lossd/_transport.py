@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -19,13 +19,24 @@ MAX_UNARY_BYTES = 1 << 20
 
 _CHUNK_BYTES = 1 << 20
 _CHUNK_TAG = 2 << 3 | 2  # Every stream message has `bytes chunk = 2`.
-_SERVICE = "/lossd.v1.LossdService/"
+_SERVICES = {
+    **dict.fromkeys(
+        ("JoinGroup", "LeaveGroup", "ZeroGrad", "Barrier", "Step", "ResetOptimizerState"),
+        "Training",
+    ),
+    **{f"{verb}Checkpoint": "Checkpoint" for verb in ("Save", "Restore", "Delete")},
+    "ListCheckpoints": "Checkpoint",
+}
+# A second one of these would fail, or undo what came between.
+_SENT_ONCE = {"DeleteTensor", "DeleteCheckpoint", "RestoreCheckpoint", "ReleaseLease"}
+_RETRY_PAUSES = (0.02, 0.1, 0.2, 0.4)
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # Notices a server whose machine has gone, and finds one that is back within a second.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
 ]
 
 M = TypeVar("M", bound=Message)
@@ -35,7 +46,10 @@ _open_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
 
 
 class Transport:
-    """Thread-safe. Every failure is a lossd.Error."""
+    """Thread-safe. Every failure is a lossd.Error.
+
+    A request whose connection is lost is sent again a few times, unless it is to go only `once`.
+    """
 
     def __init__(self, address: str, token: str | None, timeout: float | None) -> None:
         for other in list(_open_transports):
@@ -63,12 +77,23 @@ class Transport:
             )
 
     def unary(
-        self, method: str, request: Message, response_type: type[M], timeout: float | None = None
+        self,
+        method: str,
+        request: Message,
+        response_type: type[M],
+        timeout: float | None = None,
+        *,
+        patience: float = 0,
+        once: bool = False,
     ) -> M:
-        with self._translated():
-            call: Any = self._channel.unary_unary(_SERVICE + method)
-            raw = call(request.SerializeToString(), timeout or self._timeout, self._metadata)
-        return response_type.FromString(raw)
+        """`patience` is how long the server may rightly wait, which the timeout does not count."""
+        timeout = timeout or (self._timeout and self._timeout + patience)
+
+        def send() -> bytes:
+            call: Any = self._channel.unary_unary(_path(method))
+            return bytes(call(request.SerializeToString(), timeout, self._metadata))
+
+        return response_type.FromString(self._attempt(send, once=once or method in _SENT_ONCE))
 
     def exchange(
         self,
@@ -76,13 +101,16 @@ class Transport:
         header: Message,
         arrays: Sequence[Array],
         decode: Callable[[bytes, list[Array]], R],
+        *,
+        once: bool = False,
     ) -> R:
         """Sends a header and the bytes of `arrays`.
 
         `decode` gets the response's header, and lists the arrays that its chunks are to fill.
         """
-        with self._translated():
-            call: Any = self._channel.stream_stream(_SERVICE + method)
+
+        def send() -> R:
+            call: Any = self._channel.stream_stream(_path(method))
             responses = call(_messages(header, arrays), self._timeout, self._metadata)
             try:
                 pending: list[Array] = []
@@ -90,22 +118,28 @@ class Transport:
                 self._fill(pending, responses)
             finally:
                 responses.cancel()  # Only matters if this was interrupted.
-        return result
+            return result
+
+        return self._attempt(send, once=once)
 
     def hold(self, method: str, request: Message) -> Any:
         """Starts a call that stays open, and waits for the server if it is away."""
-        call: Any = self._channel.unary_stream(_SERVICE + method)
+        call: Any = self._channel.unary_stream(_path(method))
         return call(request.SerializeToString(), metadata=self._metadata, wait_for_ready=True)
 
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _attempt(self, send: Callable[[], R], *, once: bool) -> R:
         self.check_process()
-        if self not in _open_transports:
-            raise RuntimeError("This lossd client is closed. Call lossd.connect for a new one.")
-        try:
-            yield
-        except grpc.RpcError as failure:
-            raise from_rpc_error(failure, self.address) from None
+        pauses = iter(() if once else _RETRY_PAUSES)
+        while self in _open_transports:
+            try:
+                return send()
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure, self.address)
+            pause = next(pauses, None)
+            if error.reason != "UNAVAILABLE" or pause is None:
+                raise error
+            time.sleep(pause)
+        raise RuntimeError("This lossd client is closed. Call lossd.connect for a new one.")
 
     def _fill(self, arrays: list[Array], messages: Iterator[bytes]) -> None:
         targets = [bytes_of(array) for array in reversed(arrays) if array.size]
@@ -122,6 +156,10 @@ class Transport:
             surplus |= len(chunk) > 0
         if targets or surplus:
             raise local_error("INTERNAL", [], f"the response from {self.address} is malformed.", "")
+
+
+def _path(method: str) -> str:
+    return f"/lossd.v1.{_SERVICES.get(method, 'Lossd')}Service/{method}"
 
 
 # Chunks are framed by hand, because a Protobuf message would copy each of them twice more.

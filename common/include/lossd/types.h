@@ -37,6 +37,9 @@ struct Resident {
   std::vector<std::string> devices;
   std::string origin;
   bool leased = false;
+  std::string group;
+  std::string revision;
+  bool read_only = false;
 };
 
 // How the server fills a new tensor.
@@ -45,6 +48,12 @@ struct Initializer {
       "zeros";  // Or ones, constant (value), uniform (low, high), normal (mean, std).
   Options options;
   uint64_t seed = 0;
+};
+
+struct Checkpoint {
+  std::string name;
+  std::string folder;
+  int64_t size_bytes = 0;
 };
 
 enum class OnMismatch : uint8_t { kError, kCopy };

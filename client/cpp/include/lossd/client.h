@@ -103,6 +103,13 @@ class Client {
   Result<std::vector<Resident>> List(const std::string& prefix = "");
   Status Delete(const ResidentRef& ref);
 
+  // The server needs a --data_dir. With no name, the first saves "auto" and the second restores the
+  // newest.
+  Result<Checkpoint> SaveCheckpoint(const std::string& name = "");
+  Result<Checkpoint> RestoreCheckpoint(const std::string& name = "");
+  Result<std::vector<Checkpoint>> ListCheckpoints();
+  Status DeleteCheckpoint(const std::string& name);
+
  private:
   struct State;
   std::unique_ptr<State> state_;

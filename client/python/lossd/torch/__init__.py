@@ -1,6 +1,15 @@
-"""PyTorch's functions and loss modules, computed by a lossd server, with autograd."""
+"""PyTorch's functions, modules and optimizers, computed by a lossd server, with autograd."""
 
-from lossd.torch import functional, nn
+from lossd.torch import functional, nn, optim
 from lossd.torch._state import get_client, set_client, set_default_device
+from lossd.torch._state_dict import state_by_reference
 
-__all__ = ["functional", "get_client", "nn", "set_client", "set_default_device"]
+__all__ = [
+    "functional",
+    "get_client",
+    "nn",
+    "optim",
+    "set_client",
+    "set_default_device",
+    "state_by_reference",
+]

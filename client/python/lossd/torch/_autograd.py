@@ -3,85 +3,154 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from lossd import _wire
-from lossd._calls import OnMismatch, Result
+from lossd._calls import Call, OnMismatch, Result
 from lossd._client import Client
 from lossd._placed import Placed, on
 from lossd._resident import Resident
+from lossd.torch._gradient import Stage
+from lossd.torch._no_sync import ddp_syncs
+from lossd.torch._parameter import RemoteParameter, RemoteTensor
 from lossd.torch._state import get_client
-
-F = TypeVar("F", bound=Callable[..., Any])
+from lossd.torch._tensors import eagerly, to_torch
+from lossd.torch._trainee import Trainee, meet_after_backward, note_gradient
 
 Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
 
-
-def to_torch(array: _wire.Array, device: torch.device) -> torch.Tensor:
-    if array.dtype == _wire.BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
-    return torch.from_numpy(array).to(device)
+# A call's index, and the name of one of its arguments.
+_Slot: TypeAlias = tuple[int, str]
+_Tensors: TypeAlias = dict[_Slot, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """A call apart from its local tensors, which autograd must see and save by itself."""
+    """Calls apart from their local tensors, which autograd must see and save by itself."""
 
     client: Client
-    op: str
-    arguments: dict[str, Placed[object]]
-    tensor_names: list[str]
-    options: Mapping[str, object]
-    device: object
-    on_mismatch: OnMismatch
+    pool: str | None
+    calls: list[Call]
+    local: list[_Slot]
+    wrt: list[_Slot]
+    trained: dict[_Slot, RemoteParameter]
+    syncing: set[Trainee]
 
-    def run(self, tensors: tuple[torch.Tensor, ...], **keywords: Any) -> Result:
-        arguments = dict(self.arguments)
-        for name, tensor in zip(self.tensor_names, tensors, strict=True):
-            arguments[name] = replace(arguments[name], value=tensor)
-        return self.client.compute(
-            self.op,
-            arguments,
-            self.options,
-            device=self.device,
-            on_mismatch=self.on_mismatch,
-            **keywords,
-        )
+    def filled(self, index: int, tensors: _Tensors, versions: Mapping[str, int]) -> Call:
+        arguments: dict[str, Any] = dict(self.calls[index].arguments)
+        for name, placed in arguments.items():
+            if (index, name) in tensors:
+                arguments[name] = replace(placed, value=tensors[index, name])
+            elif name in versions:
+                arguments[name] = replace(placed, value=placed.value.at(versions[name]))
+        return replace(self.calls[index], arguments=arguments)
+
+    def home(self, index: int, tensors: _Tensors) -> torch.device:
+        """Where a call's output returns to."""
+        devices = [t.device for (i, _), t in (tensors | self.trained).items() if i == index]
+        return devices[0] if devices else torch.device("cpu")
 
 
-class _RemoteOp(torch.autograd.Function):
+def _names(slots: Sequence[_Slot], index: int) -> list[str]:
+    return [name for i, name in slots if i == index]
+
+
+class _RemoteCalls(torch.autograd.Function):
+    """Its tensors are the plan's local ones, and then the trained parameters."""
+
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, wrt: list[str], *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, plan: _Plan, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        tensors = dict(zip(plan.local, inputs, strict=False))
+        calls = [plan.filled(index, tensors, {}) for index in range(len(plan.calls))]
         # A reduced loss usually gets a gradient of 1, so its gradients come in the same round trip.
-        is_reduced_loss = plan.options.get("reduction", "none") != "none"
-        result = plan.run(tensors, wrt=wrt if is_reduced_loss else [])
-        ctx.plan, ctx.wrt, ctx.unit_grads = plan, wrt, result.grads
-        ctx.save_for_backward(*tensors)
-        return to_torch(result.output, tensors[0].device if tensors else torch.device("cpu"))
+        is_reduced_loss = (calls[0].options or {}).get("reduction", "none") != "none"
+        if is_reduced_loss and len(calls) == 1 and not plan.trained:
+            calls[0] = replace(calls[0], wrt=_names(plan.wrt, 0))
+        results = plan.client.compute_all(calls, pool=plan.pool)
+        ctx.plan, ctx.versions = plan, [result.versions for result in results]
+        ctx.unit_grads = {(0, name): grad for name, grad in results[0].grads.items()}
+        ctx.save_for_backward(*tensors.values())
+        ctx.set_materialize_grads(False)
+        return tuple(to_torch(r.output, plan.home(i, tensors)) for i, r in enumerate(results))
 
     @staticmethod
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tensors = ctx.saved_tensors
+    def backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        plan: _Plan = ctx.plan
+        tensors = dict(zip(plan.local, ctx.saved_tensors, strict=True))
+        upstream = {i: grad for i, grad in enumerate(grad_outputs) if grad is not None}
+        nodes = [node for node, _ in ctx.next_functions[len(plan.local) :]]
+        trained = {
+            slot: parameter
+            for (slot, parameter), node in zip(plan.trained.items(), nodes, strict=True)
+            if slot[0] in upstream and _is_accumulated(node, parameter)
+        }
         # Used once, because autograd may add to them in place.
         grads, ctx.unit_grads = ctx.unit_grads, None
-        if not grads or grad_output.item() != 1:
+        if not grads or 0 not in upstream or upstream[0].item() != 1:
             # Scaling them here would round twice, and lose what a loss scale is meant to save.
-            grads = ctx.plan.run(
-                tensors, wrt=ctx.wrt, grad_output=grad_output, gradients_only=True
-            ).grads
-        named = dict(zip(ctx.plan.tensor_names, tensors, strict=True))
-        results = {name: to_torch(grad, named[name].device) for name, grad in grads.items()}
-        if ctx.plan.options.get("sparse") and "weight" in results:
-            results["weight"] = _sparse(results["weight"], ctx.plan, named)
+            calls = {
+                i: replace(plan.filled(i, tensors, ctx.versions[i]), grad_output=grad)
+                for i, grad in upstream.items()
+            }
+            grads = _run_backward(plan, calls, trained)
+        results = {slot: to_torch(grad, tensors[slot].device) for slot, grad in grads.items()}
+        for (index, name), grad in results.items():
+            if name == "weight" and (plan.calls[index].options or {}).get("sparse"):
+                results[index, name] = _sparse(grad, plan.filled(index, tensors, {}))
         if torch.is_grad_enabled():
             guard: Any = _NoSecondDerivative
-            results = {name: guard.apply(g, grad_output, *tensors) for name, g in results.items()}
-        return None, None, *(results.get(name) for name in named)
+            sources = [*upstream.values(), *tensors.values(), *plan.trained.values()]
+            results = {slot: guard.apply(grad, *sources) for slot, grad in results.items()}
+        # DDP waits for a gradient of every parameter.
+        for slot, parameter in trained.items():
+            results[slot] = torch.zeros(1, dtype=torch.float32, device=parameter.device)
+        return None, *(results.get(slot) for slot in [*plan.local, *plan.trained])
+
+
+def _is_accumulated(node: Any, parameter: RemoteParameter) -> bool:
+    """False under autograd.grad(), and for a backward(inputs=...) that leaves it out."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node)) and parameter.requires_grad
+    except RuntimeError:
+        raise RuntimeError(
+            f"autograd.grad() cannot return the gradient of {parameter}, which stays on the "
+            "server. Use backward(), or compute with a local copy from its pull()."
+        ) from None
+
+
+def _run_backward(
+    plan: _Plan, calls: Mapping[int, Call], trained: Mapping[_Slot, RemoteParameter]
+) -> dict[_Slot, Any]:
+    """A request for each optimizer's parameters. The first also gets the local gradients."""
+    shares: dict[Trainee | None, list[_Slot]] = {}
+    for slot, parameter in trained.items():
+        if parameter._trainee is not None and parameter._trainee.trains(parameter):
+            shares.setdefault(parameter._trainee, []).append(slot)
+        else:
+            note_gradient(parameter, Stage.DROPPED)
+    grads: dict[_Slot, Any] = {}
+    wrt = plan.wrt
+    for trainee, slots in (shares or {None: []}).items():
+        needed = {
+            i: replace(call, wrt=_names(wrt, i), accumulate=_names(slots, i), gradients_only=True)
+            for i, call in calls.items()
+            if _names([*wrt, *slots], i)
+        }
+        results: list[Result] = []
+        if trainee is not None:
+            results = trainee.backward([*needed.values()], [trained[s] for s in slots], plan.pool)
+            if trainee in plan.syncing:
+                meet_after_backward(trainee)
+        elif needed:
+            results = plan.client.compute_all([*needed.values()], pool=plan.pool)
+        for index, result in zip(needed, results, strict=True):
+            grads |= {(index, name): grad for name, grad in result.grads.items()}
+        wrt = []
+    return grads
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -96,25 +165,58 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("lossd has no second derivatives. Use PyTorch's own op for this term.")
 
 
-def _sparse(grad: torch.Tensor, plan: _Plan, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
+def _sparse(grad: torch.Tensor, lookup: Call) -> torch.Tensor:
     """The rows that were looked up, as PyTorch's sparse optimizers want them."""
-    indices = tensors.get("input")
-    if indices is None:
-        indices = torch.from_numpy(np.asarray(plan.arguments["input"].value))
+    indices: Any = on(None, lookup.arguments["input"]).value
+    if not isinstance(indices, torch.Tensor):
+        indices = torch.from_numpy(np.asarray(indices))
     rows = torch.unique(indices.to(grad.device, torch.int64))
-    padding: Any = plan.options["padding_idx"]
+    padding: Any = (lookup.options or {})["padding_idx"]
     if padding is not None:
         rows = rows[rows != padding % len(grad)]
     return torch.sparse_coo_tensor(rows[None], grad[rows], grad.shape, is_coalesced=True)
 
 
-def _eagerly(function: F) -> F:
-    """torch.compile cannot trace an RPC, so it must run this as it is."""
-    disable: Any = torch.compiler.disable
-    return cast(F, disable(function))
+@eagerly
+def call_all(calls: Sequence[Call], pool: str | None = None) -> tuple[torch.Tensor, ...]:
+    """The outputs of independent calls, in one round trip each way."""
+    placed: dict[_Slot, Placed[object]] = {
+        (index, name): on(None, value)
+        for index, each in enumerate(calls)
+        for name, value in each.arguments.items()
+        if value is not None
+    }
+    tensors = {slot: p.value for slot, p in placed.items() if isinstance(p.value, torch.Tensor)}
+    needs_grad = [s for s, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
+    local = {slot: t for slot, t in tensors.items() if not isinstance(t, RemoteTensor)}
+    trained = {s: t for s in needs_grad if isinstance(t := tensors[s], RemoteParameter)}
+    trainees = {p._trainee for p in trained.values() if p._trainee is not None}
+    for trainee in trainees:
+        trainee.enrol()
+
+    def kept(value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return value.resident if isinstance(value, RemoteTensor) else None
+        # Autograd notices a tensor that changes before backward, but not an array or a list.
+        return copy.deepcopy(value) if needs_grad else value
+
+    arguments: list[dict[str, object]] = [{} for _ in calls]
+    for (index, name), argument in placed.items():
+        arguments[index][name] = replace(argument, value=kept(argument.value))
+    plan = _Plan(
+        client=get_client(),
+        pool=pool,
+        calls=[replace(each, arguments=own) for each, own in zip(calls, arguments, strict=True)],
+        local=list(local),
+        wrt=[slot for slot in needs_grad if slot in local],
+        trained=trained,
+        syncing={trainee for trainee in trainees if trainee.syncs and ddp_syncs()},
+    )
+    function: Any = _RemoteCalls
+    return tuple(function.apply(plan, *local.values(), *trained.values()))
 
 
-@_eagerly
+@eagerly
 def call(
     op: str,
     arguments: Mapping[str, Argument | None],
@@ -122,17 +224,4 @@ def call(
     device: object,
     on_mismatch: OnMismatch,
 ) -> torch.Tensor:
-    placed: dict[str, Placed[object]] = {
-        name: on(None, value) for name, value in arguments.items() if value is not None
-    }
-    tensors = {name: p.value for name, p in placed.items() if isinstance(p.value, torch.Tensor)}
-    wrt = [name for name, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
-    for name, argument in placed.items():
-        if name in tensors:
-            placed[name] = replace(argument, value=None)
-        elif wrt:
-            # Autograd notices a tensor that changes before backward, but not an array or a list.
-            placed[name] = replace(argument, value=copy.deepcopy(argument.value))
-    plan = _Plan(get_client(), op, placed, list(tensors), options, device, on_mismatch)
-    output: torch.Tensor = _RemoteOp.apply(plan, wrt, *tensors.values())  # type: ignore[no-untyped-call]
-    return output
+    return call_all([Call(op, arguments, options, device=device, on_mismatch=on_mismatch)])[0]

@@ -12,12 +12,24 @@ from lossd._calls import OnMismatch
 from lossd._placed import device_name, on
 from lossd._resident import Resident
 from lossd.torch._autograd import Argument
+from lossd.torch._parameter import RemoteParameter
 from lossd.torch._state import get_client
+from lossd.torch._state_dict import SavesRemoteParameters
 
 M = TypeVar("M", bound="PlacedModule")
 
 
-class PlacedModule(torch.nn.Module):
+def built_at(module: torch.nn.Module) -> str:
+    """The line that is building it: the first that is in neither lossd nor one of its methods."""
+    frame = inspect.currentframe()
+    while frame is not None and (
+        frame.f_locals.get("self") is module or frame.f_globals.get("__package__") == __package__
+    ):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
+
+
+class PlacedModule(SavesRemoteParameters):
     """A module on one of the server's devices. `.to()` does not move it; `place` does.
 
     A module with tensors is always placed. One without follows its arguments, unless it names a
@@ -31,7 +43,10 @@ class PlacedModule(torch.nn.Module):
     def place(self: M, device: object) -> M:
         """Moves the module, and any resident that it holds, to `device`."""
         name = get_client().choose_device(device)
-        for value in vars(self).values():
+        for value in [
+            *vars(self).values(),
+            *(p.resident for p in self._remote_parameters().values()),
+        ]:
             if isinstance(value, Resident):
                 value.move(name)
         self.device = name
@@ -46,7 +61,7 @@ class PlacedModule(torch.nn.Module):
         """Ends a constructor: makes each of `tensors` an attribute, and places the module."""
         self.on_mismatch = on_mismatch
         placed = {name: on(None, value) for name, value in tensors.items()}
-        origin = self._describe_origin()
+        origin = f"attribute of {type(self).__name__}, created at {built_at(self)}"
         self._origins = {name: argument.origin or origin for name, argument in placed.items()}
         for name, argument in placed.items():
             self._hold(name, argument.value)
@@ -54,7 +69,7 @@ class PlacedModule(torch.nn.Module):
         named = device_name(device) or next((p.device for p in placed.values() if p.device), "")
         self._names_device = bool(named)
         # Beside a resident, local tensors follow it.
-        if named or (values and not any(isinstance(value, Resident) for value in values)):
+        if named or (values and not any(isinstance(v, Resident | RemoteParameter) for v in values)):
             self.device = get_client().choose_device(named)
         # Tensors that were put elsewhere stay so, for the server's rules to judge.
         own = {name: get_client().choose_device(p.device) for name, p in placed.items() if p.device}
@@ -80,11 +95,3 @@ class PlacedModule(torch.nn.Module):
         # Where a mismatch is an error, placing the tensors is enough, and lets the error name them.
         pinned = self._names_device and (not held or self._strays or self.on_mismatch == "copy")
         return {**held, "device": self.device if pinned else None, "on_mismatch": self.on_mismatch}
-
-    def _describe_origin(self) -> str:
-        """Where the module is being built: the first frame that is not one of its own methods."""
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_locals.get("self") is self:
-            frame = frame.f_back
-        where = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
-        return f"attribute of {type(self).__name__}, created at {where}"

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from lossd.v1 import residents_pb2 as _residents_pb2
 from lossd.v1 import tensor_pb2 as _tensor_pb2
+from lossd.v1 import training_pb2 as _training_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -113,6 +114,7 @@ class Call(_message.Message):
     ON_MISMATCH_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
     GRADIENTS_ONLY_FIELD_NUMBER: _builtins.int
+    ACCUMULATE_FIELD_NUMBER: _builtins.int
     op: _builtins.str
     device: _builtins.str
     on_mismatch: Global___OnMismatch.ValueType
@@ -134,6 +136,10 @@ class Call(_message.Message):
     def keep(self) -> _residents_pb2.Naming:
         """Keeps the output on the call's device, as a resident, rather than returning it."""
 
+    @_builtins.property
+    def accumulate(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The arguments, residents of the ticket's group, whose gradients are added to the rank's."""
+
     def __init__(
         self,
         *,
@@ -146,10 +152,11 @@ class Call(_message.Message):
         on_mismatch: Global___OnMismatch.ValueType = ...,
         keep: _residents_pb2.Naming | None = ...,
         gradients_only: _builtins.bool = ...,
+        accumulate: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grad_output", b"grad_output", "keep", b"keep"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "device", b"device", "grad_output", b"grad_output", "gradients_only", b"gradients_only", "keep", b"keep", "on_mismatch", b"on_mismatch", "op", b"op", "options", b"options", "wrt", b"wrt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accumulate", b"accumulate", "arguments", b"arguments", "device", b"device", "grad_output", b"grad_output", "gradients_only", b"gradients_only", "keep", b"keep", "on_mismatch", b"on_mismatch", "op", b"op", "options", b"options", "wrt", b"wrt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,6 +172,7 @@ class ComputeRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     DEFAULT_DEVICE_FIELD_NUMBER: _builtins.int
     MAX_RESULT_BYTES_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     default_device: _builtins.str
     max_result_bytes: _builtins.int
@@ -173,6 +181,10 @@ class ComputeRequest(_message.Message):
     """
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call]: ...
+    @_builtins.property
+    def ticket(self) -> _training_pb2.Ticket:
+        """Needed if any call accumulates."""
+
     def __init__(
         self,
         *,
@@ -180,10 +192,11 @@ class ComputeRequest(_message.Message):
         pool: _builtins.str = ...,
         default_device: _builtins.str = ...,
         max_result_bytes: _builtins.int = ...,
+        ticket: _training_pb2.Ticket | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "default_device", b"default_device", "max_result_bytes", b"max_result_bytes", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "default_device", b"default_device", "max_result_bytes", b"max_result_bytes", "pool", b"pool", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,12 +229,33 @@ Global___NamedTensor: _TypeAlias = NamedTensor  # noqa: Y015
 class CallResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     OUTPUT_FIELD_NUMBER: _builtins.int
     GRADIENTS_FIELD_NUMBER: _builtins.int
     EXTRAS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     COPIED_FIELD_NUMBER: _builtins.int
     KEPT_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """The device that ran the call."""
     @_builtins.property
@@ -240,6 +274,10 @@ class CallResult(_message.Message):
 
     @_builtins.property
     def kept(self) -> _residents_pb2.Resident: ...
+    @_builtins.property
+    def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Of the resident arguments, by argument. A backward pass should pin them."""
+
     def __init__(
         self,
         *,
@@ -249,10 +287,11 @@ class CallResult(_message.Message):
         device: _builtins.str = ...,
         copied: _abc.Iterable[_builtins.str] | None = ...,
         kept: _residents_pb2.Resident | None = ...,
+        versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kept", b"kept", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copied", b"copied", "device", b"device", "extras", b"extras", "gradients", b"gradients", "kept", b"kept", "output", b"output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copied", b"copied", "device", b"device", "extras", b"extras", "gradients", b"gradients", "kept", b"kept", "output", b"output", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,9 @@ class Resident(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     LEASED_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     incarnation: _builtins.str
     """Tells this tensor from any other that had or will have its name."""
@@ -40,6 +43,12 @@ class Resident(_message.Message):
     origin: _builtins.str
     leased: _builtins.bool
     """Whether it ends with its client's lease."""
+    group: _builtins.str
+    """The group that trains it. Empty if it is frozen."""
+    revision: _builtins.str
+    """Names these very values: it changes when they do, and a checkpoint keeps it."""
+    read_only: _builtins.bool
+    """Whether it comes from the server's --load, and so cannot be changed, trained or deleted."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -57,10 +66,13 @@ class Resident(_message.Message):
         devices: _abc.Iterable[_builtins.str] | None = ...,
         origin: _builtins.str = ...,
         leased: _builtins.bool = ...,
+        group: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        read_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "dtype", b"dtype", "incarnation", b"incarnation", "leased", b"leased", "name", b"name", "origin", b"origin", "shape", b"shape", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "dtype", b"dtype", "group", b"group", "incarnation", b"incarnation", "leased", b"leased", "name", b"name", "origin", b"origin", "read_only", b"read_only", "revision", b"revision", "shape", b"shape", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,28 +168,60 @@ class Placement(_message.Message):
 Global___Placement: _TypeAlias = Placement  # noqa: Y015
 
 @_typing.final
+class Overwrite(_message.Message):
+    """Gives a resident new values of its own type and shape. Equal values leave its version as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    """If set, that tensor of its optimizer state is written instead."""
+    @_builtins.property
+    def resident(self) -> Global___ResidentRef: ...
+    def __init__(
+        self,
+        *,
+        resident: Global___ResidentRef | None = ...,
+        state: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Overwrite: _TypeAlias = Overwrite  # noqa: Y015
+
+@_typing.final
 class PutTensorRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAMING_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
+    OVERWRITE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def naming(self) -> Global___Naming: ...
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
     def tensor(self) -> _tensor_pb2.Tensor: ...
+    @_builtins.property
+    def overwrite(self) -> Global___Overwrite:
+        """In place of `naming` and `placement`."""
+
     def __init__(
         self,
         *,
         naming: Global___Naming | None = ...,
         placement: Global___Placement | None = ...,
         tensor: _tensor_pb2.Tensor | None = ...,
+        overwrite: Global___Overwrite | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "placement", b"placement", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "overwrite", b"overwrite", "placement", b"placement", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "placement", b"placement", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "overwrite", b"overwrite", "placement", b"placement", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,7 +328,7 @@ class CreateTensorRequest(_message.Message):
     init: _builtins.str
     """"zeros" (the default), "ones", "constant" (value), "uniform" (low, high) or "normal" (mean,
     std), with the options in brackets. Values are made in float32 and then rounded, so a uniform
-    one may equal `high`.
+    one may equal `high`. With the option padding_idx, that row is zeros.
     """
     seed: _builtins.int
     @_builtins.property
@@ -359,16 +403,26 @@ class GetTensorResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESIDENT_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_STEPS_FIELD_NUMBER: _builtins.int
+    OPTIMIZER_STATE_FIELD_NUMBER: _builtins.int
+    optimizer_steps: _builtins.int
+    """The updates that its optimizer has made to it."""
     @_builtins.property
     def resident(self) -> Global___Resident: ...
+    @_builtins.property
+    def optimizer_state(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its optimizer state's tensors, which the first update makes."""
+
     def __init__(
         self,
         *,
         resident: Global___Resident | None = ...,
+        optimizer_steps: _builtins.int = ...,
+        optimizer_state: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["optimizer_state", b"optimizer_state", "optimizer_steps", b"optimizer_steps", "resident", b"resident"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -376,19 +430,25 @@ Global___GetTensorResponse: _TypeAlias = GetTensorResponse  # noqa: Y015
 
 @_typing.final
 class ReadTensorRequest(_message.Message):
+    """Steps wait for the stream to end."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     RESIDENT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    """If set, that tensor of its optimizer state is sent, and the header has its type and shape."""
     @_builtins.property
     def resident(self) -> Global___ResidentRef: ...
     def __init__(
         self,
         *,
         resident: Global___ResidentRef | None = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,82 @@
+"""Times a whole training step of a table through a server, beside PyTorch's sparse path."""
+
+import argparse
+import itertools
+import statistics
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+import lossd
+import lossd.torch as lt
+from timing import check_agreement, speed_up, time_in_turns, timer_of
+
+NAME = "Look-up, backward and Adagrad step, 4,096 bags of 20"
+ROWS, WIDTH, BAGS, LENGTH = 1_000_000, 128, 4096, 20
+LEAST_SPEED_UP, MOST_GROWTH = 4, 1.5
+OPTIONS: dict[str, Any] = {"lr": 0.01, "initial_accumulator_value": 0.1}
+
+
+@contextmanager
+def serving(args: argparse.Namespace) -> Iterator[None]:
+    flags = [f"--devices={args.device}", f"--cpu_threads={args.threads}", f"--cpu_isa={args.isa}"]
+    command = [args.server, "--listen=127.0.0.1:0", "--memory_limit=14GiB", *flags]
+    pipe, null = subprocess.PIPE, subprocess.DEVNULL
+    with subprocess.Popen(command, stdout=pipe, stderr=null, text=True) as process:
+        assert process.stdout is not None
+        try:
+            with lossd.connect(process.stdout.readline().split()[-1]) as client:
+                lt.set_client(client)
+                yield
+        finally:
+            process.terminate()
+
+
+def step_of(
+    table: torch.nn.EmbeddingBag, optimizer: torch.optim.Optimizer, device: torch.device
+) -> Callable[[], None]:
+    """Each step has other rows than the last, so that none is found in a cache."""
+    generator = torch.Generator().manual_seed(0)
+    batches = torch.randint(table.num_embeddings, (32, BAGS, LENGTH), generator=generator)
+    upstream = torch.randn(BAGS, WIDTH, generator=generator).to(device)
+    upcoming = itertools.cycle(batches.to(device))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        table(next(upcoming)).backward(upstream)
+        optimizer.step()
+
+    return step
+
+
+def print_table(args: argparse.Namespace) -> None:
+    device, host = torch.device(args.torch_device or args.device), torch.device("cpu")
+    with serving(args):
+        ours, large = (lt.nn.EmbeddingBag(rows, WIDTH, mode="sum") for rows in (ROWS, 10 * ROWS))
+        theirs = torch.nn.EmbeddingBag(
+            ROWS, WIDTH, mode="sum", sparse=True, _weight=ours.weight.pull().to(device)
+        )
+        steps = [
+            *(step_of(t, lt.optim.Adagrad(t.parameters(), **OPTIONS), host) for t in (ours, large)),
+            step_of(theirs, torch.optim.Adagrad(theirs.parameters(), **OPTIONS), device),
+        ]
+        for step in steps:
+            step()
+        check_agreement({"weight": ours.weight.pull()}, {"weight": theirs.weight.detach()})
+        times = time_in_turns([timer_of(step, device) for step in steps], args.turns)
+
+    ratio, growth = speed_up(times[0], times[2]), speed_up(times[0], times[1])
+    small_ms, large_ms, their_ms = (f"{1000 * statistics.median(t):.2f}" for t in times)
+    targets = [
+        f"{LEAST_SPEED_UP}x" + ("" if ratio >= LEAST_SPEED_UP else ", missed"),
+        f"at most {MOST_GROWTH}" + ("" if growth <= MOST_GROWTH else ", missed"),
+    ]
+    if args.device != "cpu":
+        targets = ["", ""]
+    print(f"\n| {NAME} | lossd, ms | PyTorch, ms | Ratio | Target |")
+    print("| --- | ---: | ---: | --- | --- |")
+    print(f"| 1M x 128 | {small_ms} | {their_ms} | {ratio:.2f}x as fast | {targets[0]} |")
+    print(f"| 10M x 128 | {large_ms} | | {growth:.2f} of the time for 1M | {targets[1]} |")

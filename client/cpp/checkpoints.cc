@@ -1,0 +1,51 @@
+// The Client's requests about checkpoints.
+
+#include "client/cpp/messages.h"
+#include "common/macros.h"
+
+namespace lossd {
+namespace {
+
+using client::CheckpointStub;
+
+template <class Request>
+Request Named(const std::string& name) {
+  Request request;
+  request.set_name(name);
+  return request;
+}
+
+template <class Response>
+Result<Checkpoint> CheckpointOf(Result<Response> response) {
+  if (!response.ok()) return std::move(response).error();
+  return FromProto(response->checkpoint());
+}
+
+}  // namespace
+
+Result<Checkpoint> Client::SaveCheckpoint(const std::string& name) {
+  return CheckpointOf(state_->connection.Unary(&CheckpointStub::SaveCheckpoint,
+                                               Named<v1::SaveCheckpointRequest>(name)));
+}
+
+Result<Checkpoint> Client::RestoreCheckpoint(const std::string& name) {
+  return CheckpointOf(state_->connection.Unary(&CheckpointStub::RestoreCheckpoint,
+                                               Named<v1::RestoreCheckpointRequest>(name)));
+}
+
+Result<std::vector<Checkpoint>> Client::ListCheckpoints() {
+  LOSSD_ASSIGN_OR_RETURN(
+      const auto listed,
+      state_->connection.Unary(&CheckpointStub::ListCheckpoints, v1::ListCheckpointsRequest()));
+  std::vector<Checkpoint> checkpoints;
+  for (const v1::Checkpoint& each : listed.checkpoints()) checkpoints.push_back(FromProto(each));
+  return checkpoints;
+}
+
+Status Client::DeleteCheckpoint(const std::string& name) {
+  LOSSD_RETURN_IF_ERROR(state_->connection.Unary(&CheckpointStub::DeleteCheckpoint,
+                                                 Named<v1::DeleteCheckpointRequest>(name)));
+  return Ok{};
+}
+
+}  // namespace lossd

@@ -1,0 +1,183 @@
+"""PyTorch's tables and linear layer, with their weights on the server.
+
+`device` is one of the server's. With a `name`, the weights are the residents NAME.weight and
+NAME.bias, which outlive the client and go into checkpoints; if the server has them, they are used.
+`seed` fixes their start, and is by default drawn from PyTorch's generator.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lossd._calls import Call, OnMismatch
+from lossd.torch import functional
+from lossd.torch._autograd import Argument, call_all
+from lossd.torch._parameter import RemoteParameter
+from lossd.torch._resident_module import Maker, Pretrained, ResidentModule, Weights, sizes_of
+from lossd.torch._tensors import eagerly
+
+
+class _Table(ResidentModule):
+    num_embeddings: int
+    embedding_dim: int
+    padding_idx: int | None
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Weights, freeze: bool = True, *args: Any, **keywords: Any
+    ) -> Any:
+        """From a tensor (uploaded), a resident (used as it is) or a module's weight (tied)."""
+        # PyTorch's two classes list the rest as their constructors do, but for these last two.
+        last = zip(("include_last_offset", "padding_idx"), args[5:], strict=False)
+        sizes = sizes_of("embeddings", embeddings)
+        table: Any = cls
+        return table(
+            *sizes, *args[:5], **dict(last), _weight=embeddings, _freeze=freeze, **keywords
+        )
+
+    def _make(self, maker: Maker, weight: Weights | None, freeze: bool, std: float) -> None:
+        # It changes no value, and would make DDP wait for a sparse gradient.
+        self.sparse = False
+        shape = (self.num_embeddings, self.embedding_dim)
+        if weight is None:
+            maker.seeded("weight", shape, "normal", std=std, padding_idx=self.padding_idx)
+            self.weight.requires_grad_(not freeze)
+        elif sizes_of("_weight", weight) == shape:
+            maker.given("weight", weight, freeze=freeze)
+        else:
+            raise ValueError(f"'_weight' has shape {tuple(weight.shape)}, but must have {shape}.")
+
+    def _lookup_options(self) -> dict[str, Any]:
+        names = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
+        return {name: getattr(self, name) for name in names}
+
+
+class Embedding(_Table, torch.nn.Embedding):
+    """torch.nn.Embedding. Its rows start normal, with deviation `std`."""
+
+    weight: RemoteParameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Weights | None = None,
+        _freeze: bool = False,
+        device: object = None,
+        dtype: torch.dtype | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        std: float = 1.0,
+        pool: str | None = None,
+        on_mismatch: OnMismatch = "error",
+    ) -> None:
+        options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+        super().__init__(num_embeddings, embedding_dim, *options, device="meta")
+        self.on_mismatch = on_mismatch
+        self._make(Maker(self, name, device, pool, dtype, seed), _weight, _freeze, std)
+
+    @eagerly
+    def forward(self, input: Argument) -> torch.Tensor:
+        return functional.embedding(
+            input, self.weight, **self._lookup_options(), on_mismatch=self.on_mismatch
+        )
+
+
+class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
+    """torch.nn.EmbeddingBag. `lengths` may stand in for `offsets`."""
+
+    weight: RemoteParameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Weights | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: object = None,
+        dtype: torch.dtype | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        std: float = 1.0,
+        pool: str | None = None,
+        on_mismatch: OnMismatch = "error",
+        _freeze: bool = False,
+    ) -> None:
+        options = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, None, include_last_offset)
+        super().__init__(num_embeddings, embedding_dim, *options, padding_idx, device="meta")
+        self.on_mismatch = on_mismatch
+        self._make(Maker(self, name, device, pool, dtype, seed), _weight, _freeze, std)
+
+    @eagerly
+    def forward(
+        self,
+        input: Argument,
+        offsets: Argument | None = None,
+        per_sample_weights: Argument | None = None,
+        *,
+        lengths: Argument | None = None,
+    ) -> torch.Tensor:
+        return call_all([self._call(input, offsets, per_sample_weights, lengths)])[0]
+
+    def _call(self, input: object, offsets: object, weights: object, lengths: object) -> Call:
+        arguments = {
+            "input": input,
+            "weight": self.weight,
+            "offsets": offsets,
+            "lengths": lengths,
+            "per_sample_weights": weights,
+        }
+        options = {"mode": self.mode, "include_last_offset": self.include_last_offset}
+        options |= self._lookup_options()
+        return Call("embedding_bag", arguments, options, on_mismatch=self.on_mismatch)
+
+
+class Linear(ResidentModule, torch.nn.Linear):
+    """torch.nn.Linear."""
+
+    weight: RemoteParameter
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: object = None,
+        dtype: torch.dtype | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        pool: str | None = None,
+        on_mismatch: OnMismatch = "error",
+        _given: Pretrained | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias=False, device="meta")
+        self.on_mismatch = on_mismatch
+        Maker(self, name, device, pool, dtype, seed).head(in_features, out_features, bias, _given)
+
+    @classmethod
+    def from_pretrained(
+        cls, weight: Weights, bias: Weights | None = None, freeze: bool = True, **keywords: Any
+    ) -> Linear:
+        """As Embedding's, from a weight of [out_features, in_features]."""
+        outputs, inputs = sizes_of("weight", weight)
+        return cls(inputs, outputs, _given=Pretrained(weight, bias, freeze), **keywords)
+
+    @eagerly
+    def forward(self, input: Argument) -> torch.Tensor:
+        return functional.linear(input, self.weight, self.bias, on_mismatch=self.on_mismatch)

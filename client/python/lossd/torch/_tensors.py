@@ -1,0 +1,64 @@
+"""What the rest of lossd.torch needs of PyTorch's machinery."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+
+from lossd import _wire
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def to_torch(array: _wire.Array, device: torch.device | str = "cpu") -> torch.Tensor:
+    if array.dtype == _wire.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def eagerly(function: F) -> F:
+    """torch.compile cannot trace an RPC, so it must run this as it is."""
+    disable: Any = torch.compiler.disable
+    return cast(F, disable(function))
+
+
+def unguarded() -> AbstractContextManager[None]:
+    """Inside, a subclass of Tensor acts as the plain tensor that it is made of."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-untyped-call, no-any-return]
+
+
+def name_of(function: Any) -> str:
+    """Of what __torch_function__ gets: "norm" for a call, ".grad" or ".grad=" for an attribute."""
+    name: str = function.__name__
+    if name not in ("__get__", "__set__", "__delete__"):
+        return name
+    attribute = function.__self__
+    return f".{getattr(attribute, 'fget', attribute).__name__}{'' if name == '__get__' else '='}"
+
+
+# What says nothing of a tensor's values or size, and changes neither.
+HARMLESS = frozenset(
+    {
+        *(
+            "__dir__",
+            "__format__",
+            "__hash__",
+            "_has_compatible_shallow_copy_type",
+            "data_ptr",
+            "get_device",
+        ),
+        *("is_complex", "is_floating_point", "is_shared", "requires_grad_", ".requires_grad="),
+    }
+)
+CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type_as"})
+
+
+def is_harmless(name: str) -> bool:
+    is_attribute = name.startswith(".") and not name.endswith("=")
+    return name in HARMLESS or (
+        is_attribute and name not in (".T", ".mT", ".H", ".mH", ".real", ".imag", ".data")
+    )

@@ -1,0 +1,212 @@
+"""Keeps an optimizer's remote parameters, and their `.grad`s, in step with its group."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lossd._calls import Call, Result
+from lossd._group import Group
+from lossd.torch._gradient import RemoteGradient, Stage
+from lossd.torch._parameter import RemoteParameter
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    distributed: bool  # Whether they are those of torch.distributed.
+
+    @staticmethod
+    def of(rank: int | None, count: int | None) -> Ranks:
+        if rank is not None and count is not None:
+            return Ranks(rank, count, False)
+        if rank is not None or count is not None:
+            raise ValueError("Pass both rank and ranks, or neither.")
+        if dist.is_available() and dist.is_initialized():
+            return Ranks(dist.get_rank(), dist.get_world_size(), True)
+        return Ranks(0, 1, False)
+
+
+def note_gradient(parameter: RemoteParameter, stage: Stage, norm: float = 0) -> RemoteGradient:
+    gradient = RemoteGradient(_describe(parameter), parameter.device, stage, norm)
+    parameter.grad = gradient
+    return gradient
+
+
+class Trainee:
+    """The remote side of one optimizer."""
+
+    def __init__(self, optimizer: str, ranks: Ranks, timeout: float) -> None:
+        self.syncs = True
+        self.group: Group | None = None
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._timeout = timeout
+        self._parameters: list[RemoteParameter] = []
+        self._joined: dict[str, RemoteParameter] = {}
+        self._gradients: dict[str, RemoteGradient] = {}  # What the server holds, or has applied.
+        self._lock = threading.RLock()  # Autograd has a thread for each device.
+
+    def add(self, parameters: Sequence[RemoteParameter]) -> None:
+        """Every rank must call this, with the same parameters."""
+        names = [parameter.resident.name for parameter in {*self._parameters, *parameters}]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ValueError(
+                f"Two parameters stand for the resident {min(twice)!r}. Give their modules "
+                "different names, or tie them as in head.weight = table.weight."
+            )
+        self._share([parameter for parameter in parameters if parameter.resident.leased])
+        for parameter in parameters:
+            parameter._trainee = self
+        self._parameters += parameters
+        self.enrol()
+
+    def enrol(self) -> None:
+        """Joins with the parameters that need a gradient now. Frozen ones may be others' too."""
+        new = {
+            p.resident.name: p
+            for p in self._parameters
+            if p.requires_grad and p.resident.name not in self._joined
+        }
+        if not new:
+            return
+        self._drop_cleared()
+        if any(gradient.stage is not Stage.APPLIED for gradient in self._gradients.values()):
+            raise RuntimeError(
+                "A remote parameter cannot join an optimizer between backward() and step(). Add "
+                "or unfreeze it after step()."
+            )
+        residents = [parameter.resident for parameter in (self._joined | new).values()]
+        self.group = residents[0]._client.join_group(
+            residents,
+            self._optimizer,
+            rank=self._ranks.rank,
+            ranks=self._ranks.count,
+            timeout=self._timeout,
+        )
+        self._joined |= new
+
+    def trains(self, parameter: RemoteParameter) -> bool:
+        return self._joined.get(parameter.resident.name) is parameter
+
+    def backward(
+        self, calls: Sequence[Call], parameters: Sequence[RemoteParameter], pool: str | None
+    ) -> list[Result]:
+        """Sends `calls`, which add to the gradients of `parameters`."""
+        assert self.group is not None
+        with self._lock:
+            self._check_unapplied()
+            if scaled := [g.owner for g in self._gradients.values() if g.scale != 1]:
+                raise RuntimeError(
+                    f"The gradient of {scaled[0]} was scaled or clipped, and cannot grow after "
+                    "that. Scale or clip it once, after the last backward() before step()."
+                )
+            # Before the call, which may count even if it raises.
+            for parameter in parameters:
+                self._gradients[parameter.resident.name] = note_gradient(parameter, Stage.PARTIAL)
+            return self.group.backward(calls, pool=pool)
+
+    def meet(self) -> None:
+        """The barrier, unless it has run since the last call."""
+        assert self.group is not None
+        if all(gradient.stage is not Stage.PARTIAL for gradient in self._gradients.values()):
+            return
+        for name, norm in self.group.barrier().items():
+            if name in self._joined:
+                self._gradients[name] = note_gradient(self._joined[name], Stage.READY, norm)
+
+    def step(self, options: Mapping[RemoteParameter, Mapping[str, object]]) -> None:
+        if self.group is None:
+            return
+        if taken := [p for p in self._joined.values() if p._trainee is not self]:
+            raise RuntimeError(
+                f"A later optimizer has taken over {_describe(taken[0])}. A remote parameter has "
+                "one optimizer at a time."
+            )
+        self._check_unapplied()
+        scales = {name: gradient.scale for name, gradient in self._gradients.items()}
+        self.group.step(
+            {name: {**options[p], "scale": scales.get(name, 1)} for name, p in self._joined.items()}
+        )
+        for gradient in self._gradients.values():
+            gradient.stage = Stage.APPLIED
+
+    def _check_unapplied(self) -> None:
+        self._drop_cleared()
+        for parameter in self._joined.values():
+            if isinstance(gradient := parameter.grad, RemoteGradient):
+                gradient.check_kept()
+        if applied := [g.owner for g in self._gradients.values() if g.stage is Stage.APPLIED]:
+            raise RuntimeError(
+                f"step() has used up the gradient of {applied[0]}. Call zero_grad() before the "
+                "next backward() or step()."
+            )
+
+    def _drop_cleared(self) -> None:
+        """Any zero_grad() will do, so the server learns of one only here."""
+        cleared = [
+            name
+            for name, gradient in self._gradients.items()
+            if gradient.cleared or self._joined[name].grad is None
+        ]
+        held = [name for name in cleared if self._gradients[name].stage is not Stage.APPLIED]
+        if self.group is not None:
+            self.group.zero_grad([self._joined[name].resident for name in held])
+        for name in cleared:
+            del self._gradients[name]
+
+    def _share(self, unnamed: Sequence[RemoteParameter]) -> None:
+        """Unnamed parameters start afresh with a new optimizer, and as rank 0's, as under DDP."""
+        if not unnamed:
+            return
+        if self._ranks.count > 1 and not self._ranks.distributed:
+            raise ValueError(
+                f"The other ranks cannot find {_describe(unnamed[0])}. Give its module a name=, or "
+                "start torch.distributed and leave out rank and ranks."
+            )
+        if self._ranks.rank == 0:
+            for parameter in unnamed:
+                parameter.resident.leave_group()
+        if self._ranks.count == 1:
+            return
+        shared: list[Any] = [[parameter.resident.name for parameter in unnamed]]
+        dist.broadcast_object_list(shared, src=0)
+        for parameter, name in zip(unnamed, shared[0], strict=True):
+            own = parameter.resident
+            if name == own.name:
+                continue
+            first = own._client.get(name)
+            if (first.shape, first.dtype) != (own.shape, own.dtype):
+                raise ValueError(f"This rank has {own} where rank 0 has {first}.")
+            parameter.resident = first
+
+
+_due: list[Trainee] = []
+
+
+def meet_after_backward(trainee: Trainee) -> None:
+    """Runs its barrier when this backward() ends, after DDP has finished with the `.grad`s."""
+    engine: Any = torch.autograd.Variable._execution_engine
+
+    def meet_all() -> None:
+        due, _due[:] = set(_due), []
+        # In the same order on every rank.
+        for each in sorted(due, key=lambda t: min(t._joined)):
+            each.meet()
+
+    def queue_last() -> None:
+        _due.append(trainee)
+        engine.queue_callback(meet_all)
+
+    engine.queue_callback(queue_last)
+
+
+def _describe(parameter: RemoteParameter) -> str:
+    resident = parameter.resident
+    return f"the {resident.origin}" if resident.leased and resident.origin else repr(resident.name)

@@ -1,0 +1,94 @@
+"""Two trainer processes, under DDP, predict made-up clicks from ragged features.
+
+Both train the same tables on the server, while DDP keeps their local layers alike.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+import lossd
+import lossd.torch as lt
+
+TRAINERS = 2
+BATCH, WIDTH = 128, 16
+ROWS = {"items": 500, "tags": 40}
+
+Features = dict[str, Tensor]
+
+
+class Recommender(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bags = lt.nn.EmbeddingBagCollection(
+            {table: (rows, WIDTH) for table, rows in ROWS.items()}, std=0.1
+        )
+        self.top = torch.nn.Sequential(
+            torch.nn.Linear(len(ROWS) * WIDTH, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
+        )
+
+    def forward(self, values: Features, lengths: Features) -> Tensor:
+        pooled = self.bags(values, lengths=lengths)
+        logits: Tensor = self.top(torch.cat(list(pooled.values()), dim=1))
+        return logits.squeeze(1)
+
+
+def batch(step: int, rank: int) -> tuple[Features, Features, Tensor]:
+    """Values, lengths and clicks. A user clicks if most of their indices are even."""
+    generator = torch.Generator().manual_seed(step * TRAINERS + rank)
+    values, lengths, votes = {}, {}, torch.zeros(BATCH)
+    for table, rows in ROWS.items():
+        lengths[table] = torch.randint(6, (BATCH,), generator=generator)
+        values[table] = torch.randint(rows, (int(lengths[table].sum()),), generator=generator)
+        votes.index_add_(0, torch.repeat_interleave(lengths[table]), 1.0 - 2 * (values[table] % 2))
+    return values, lengths, (votes > 0).float()
+
+
+def make_optimizer(name: str, model: torch.nn.Module) -> torch.optim.Optimizer:
+    if name == "sgd":
+        return lt.optim.SGD(model.parameters(), lr=0.5)
+    return lt.optim.Adagrad(model.parameters(), lr=0.5, initial_accumulator_value=0.1)
+
+
+def train(rank: int, args: argparse.Namespace, meeting_file: Path) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", meeting_file.as_uri(), rank=rank, world_size=TRAINERS)
+    with lossd.connect(args.address) as client:
+        lt.set_client(client)
+        torch.manual_seed(rank)  # Every rank starts from rank 0's weights anyway.
+        model = DistributedDataParallel(Recommender())
+        optimizer = make_optimizer(args.optimizer, model)
+        for step in range(args.steps):
+            values, lengths, clicks = batch(step, rank)
+            optimizer.zero_grad()
+            loss = lt.functional.binary_cross_entropy_with_logits(model(values, lengths), clicks)
+            loss.backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+            if rank == 0 and (step < 5 or step % 25 == 24):
+                print(f"step {step:3}  loss {loss.item():.8f}", flush=True)
+        if rank == 0 and args.save:
+            torch.save(model.module.state_dict(), args.save)
+        dist.barrier()  # The tables end with rank 0's client.
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("address")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--optimizer", choices=["adagrad", "sgd"], default="adagrad")
+    parser.add_argument("--save", help="a file for the trained state_dict")
+    args = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(train, (args, Path(folder, "meeting")), TRAINERS)  # type: ignore[attr-defined, no-untyped-call]
+
+
+if __name__ == "__main__":
+    main()

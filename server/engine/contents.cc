@@ -1,0 +1,145 @@
+#include "server/engine/contents.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "common/text.h"
+#include "server/engine/tensor_checks.h"
+#include "server/ops/op.h"
+
+namespace lossd::server {
+namespace {
+
+Result<Contents> Find(const Store& store, const Part& part, Access::Grant grant) {
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, store.Find(part.resident));
+  Contents contents = {stored->info, stored->Readable()};
+  if (!part.state.empty()) {
+    const auto found = stored->optimizer.tensors.find(part.state);
+    if (found == stored->optimizer.tensors.end()) {
+      return Violation{.reason = reason::kTensorNotFound,
+                       .arguments = {"state"},
+                       .message = absl::StrCat(Quote(stored->info.name), " has no optimizer state ",
+                                               Quote(part.state), "."),
+                       .fix = "ask GetTensor which it has; its first step makes them."};
+    }
+    contents.info.dtype = DType::kFloat32;
+    contents.info.shape = found->second.shape;
+    contents.buffer = found->second.buffer;
+  }
+  const auto held = std::make_shared<std::pair<Access::Grant, BufferPtr>>(grant, contents.buffer);
+  contents.buffer = BufferPtr(held, held->second.get());
+  return contents;
+}
+
+// The type and shape that new values of `part` must have.
+Result<Operand> Expected(const Engine& engine, const Part& part, const Resident& resident) {
+  LOSSD_RETURN_IF_ERROR(CheckWritable(resident, "overwritten"));
+  if (resident.devices.size() > 1) {
+    return Violation{.reason = reason::kDeviceMismatch,
+                     .arguments = {"name"},
+                     .message = Quote(resident.name) + " is replicated, so cannot be overwritten.",
+                     .fix = "move it to one device, write it, and replicate it again."};
+  }
+  if (part.state.empty()) return Operand{Quote(resident.name), resident.dtype, resident.shape};
+  LOSSD_ASSIGN_OR_RETURN(const GroupState group, engine.trainer.StateOf(resident));
+  LOSSD_ASSIGN_OR_RETURN(Shape shape, group.optimizer->StateShape(resident, part.state));
+  return Operand{absl::StrCat(Quote(part.state), " of ", Quote(resident.name)), DType::kFloat32,
+                 std::move(shape)};
+}
+
+Result<bool> HaveEqualBytes(const BufferPtr& a, const BufferPtr& b) {
+  int64_t offset = 0;
+  bool equal = true;
+  LOSSD_RETURN_IF_ERROR(ReadPieces(a, [&](ByteSpan piece) -> Status {
+    if (!equal) return Ok{};
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes other,
+                           b->device->Download(b, offset, std::ssize(piece)));
+    equal = std::ranges::equal(piece, other.bytes);
+    offset += std::ssize(piece);
+    return Ok{};
+  }));
+  return equal;
+}
+
+Result<Resident> Replace(const Engine& engine, const Part& part, BufferPtr values) {
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr before, engine.store.Find(part.resident));
+  // It may have moved, or changed its group, while the values were on their way.
+  LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, before->info));
+  if (ByteCount(expected.dtype, expected.shape) != values->size()) {
+    return Violation{.reason = reason::kStaleVersion,
+                     .arguments = {"name"},
+                     .message = Quote(before->info.name) + " has changed during the upload.",
+                     .fix = "write it again."};
+  }
+  LOSSD_ASSIGN_OR_RETURN(values, before->replicas[0]->device->Bring(values));
+  if (part.state.empty()) {
+    // Every rank loads the same weights, and a late one must not make the others' passes stale.
+    LOSSD_ASSIGN_OR_RETURN(const bool equal, HaveEqualBytes(values, before->replicas[0]));
+    if (equal) return before->info;
+  }
+  const auto replace = [&](StoredTensor& tensor) -> Status {
+    if (part.state.empty()) {
+      tensor.replicas = {values};
+      tensor.CountVersion();
+    } else {
+      tensor.optimizer.tensors[part.state] = {expected.shape, values};
+    }
+    return Ok{};
+  };
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr after, engine.store.Change(before->info.ref(), replace));
+  return after->info;
+}
+
+}  // namespace
+
+void Read(const Engine& engine, Part part, absl::AnyInvocable<void(Result<Contents>)> done) {
+  const std::vector<std::string> names = {part.resident.name};
+  engine.store.access().Acquire(
+      Access::Mode::kHoldStill, names,
+      [engine, part = std::move(part), done = std::move(done)](Access::Grant grant) mutable {
+        done(Find(engine.store, part, std::move(grant)));
+      });
+}
+
+Result<BufferPtr> PrepareOverwrite(const Engine& engine, const Part& part,
+                                   const InlineTensor& tensor) {
+  LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store.Find(part.resident));
+  LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, stored->info));
+  if (tensor.dtype != expected.dtype || tensor.shape != expected.shape) {
+    const std::string wanted = FormatType(expected.dtype, expected.shape);
+    const std::string actual = FormatType(tensor.dtype, tensor.shape);
+    return Violation{
+        .reason = tensor.shape != expected.shape ? reason::kShapeMismatch : reason::kDTypeMismatch,
+        .arguments = {"tensor"},
+        .message = absl::StrCat("the new values are ", actual, ", but ", expected.name, " is ",
+                                wanted, "."),
+        .expected = wanted,
+        .actual = actual,
+        .fix = "give values of that type and shape."};
+  }
+  Device& device = *stored->replicas[0]->device;
+  Result<BufferPtr> buffer = device.ReserveAndAllocate(ByteCount(tensor.dtype, tensor.shape));
+  if (!buffer.ok()) return Blaming(std::move(buffer).error(), "tensor");
+  LOSSD_RETURN_IF_ERROR(device.Upload(tensor.bytes, **buffer, 0));
+  return buffer;
+}
+
+void Overwrite(const Engine& engine, Part part, BufferPtr values, ResidentDone done) {
+  const std::vector<std::string> names = {part.resident.name};
+  engine.store.access().Acquire(
+      Access::Mode::kChange, names,
+      [engine, part = std::move(part), values = std::move(values),
+       done = std::move(done)](Access::Grant grant) mutable {
+        Device* const device = values->device;
+        device->Submit([engine, part = std::move(part), values = std::move(values),
+                        grant = std::move(grant), done = std::move(done)](Stream&) mutable {
+          Result<Resident> result = Replace(engine, part, std::move(values));
+          grant.reset();
+          done(std::move(result));
+        });
+      });
+}
+
+}  // namespace lossd::server

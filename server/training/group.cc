@@ -1,0 +1,247 @@
+#include "server/training/group.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "common/macros.h"
+#include "common/text.h"
+
+namespace lossd::server {
+namespace {
+
+Violation Stale(const std::string& message, const std::string& fix) {
+  return {.reason = reason::kStaleVersion, .arguments = {"ticket"}, .message = message, .fix = fix};
+}
+
+Violation Rejoined(int rank) {
+  return Stale(absl::StrCat("another trainer has joined the group as rank ", rank, "."),
+               "give each trainer its own rank, and each parameter one optimizer.");
+}
+
+Violation Regrouped(size_t ranks) {
+  return {.reason = reason::kRanksDisagree,
+          .arguments = {"ranks"},
+          .message = absl::StrCat("another trainer has joined, and says that there are ", ranks,
+                                  ranks == 1 ? " rank." : " ranks."),
+          .actual = absl::StrCat(ranks),
+          .fix = "give every trainer the same number of ranks."};
+}
+
+Violation OutOfTurn(const Ticket& ticket) {
+  return Stale(
+      absl::StrCat("request ", ticket.sequence, " of rank ", ticket.rank, " is out of turn."),
+      "send one request at a time, each with a higher sequence number.");
+}
+
+Violation WrongStep(int64_t ticket, int64_t group) {
+  return Stale(
+      absl::StrCat("the request is for step ", ticket, ", but the group is at ", group, "."),
+      "join again, and go on from the group's step.");
+}
+
+// Nobody can free a gradient by waiting.
+void MarkResident(const Gradient& gradient) {
+  gradient.values->reservation.MarkResident();
+  if (gradient.rows != nullptr) gradient.rows->reservation.MarkResident();
+}
+
+}  // namespace
+
+void Group::AddParameter(const Resident& resident) {
+  parameters_[resident.incarnation] = resident.name;
+}
+
+void Group::RemoveParameter(const Resident& resident) {
+  parameters_.erase(resident.incarnation);
+  for (Rank& rank : ranks_) rank.gradients.erase(resident.incarnation);
+  sums_.reset();
+}
+
+int64_t Group::Join(int rank, int ranks) {
+  if (ranks != std::ssize(ranks_)) {
+    for (Rank& each : ranks_) Answer(each, Regrouped(ranks));
+    ranks_ = std::vector<Rank>(ranks);
+  }
+  Answer(ranks_[rank], Rejoined(rank));
+  ranks_[rank] = {.epoch = ++epochs_};
+  sums_.reset();
+  return epochs_;
+}
+
+Result<bool> Group::IsNew(const Ticket& ticket, bool is_step) const {
+  if (ticket.rank < 0 || ticket.rank >= std::ssize(ranks_) || ranks_[ticket.rank].epoch == 0)
+    return Regrouped(ranks_.size());
+  const Rank& rank = ranks_[ticket.rank];
+  if (ticket.epoch != rank.epoch) return Rejoined(ticket.rank);
+  if (ticket.sequence < 0 || ticket.sequence < rank.sequence) return OutOfTurn(ticket);
+  if (ticket.sequence == rank.sequence) return false;
+  if (is_step && rank.stepped_last && ticket.step == steps_ - 1) return false;
+  if (ticket.step != steps_) return WrongStep(ticket.step, steps_);
+  return true;
+}
+
+Result<Gradients> Group::GradientsOf(const Ticket& ticket) const {
+  LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
+  return is_new ? ranks_[ticket.rank].gradients : Gradients{};
+}
+
+Status Group::SetGradients(const Ticket& ticket, Gradients gradients) {
+  LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
+  Rank& rank = ranks_[ticket.rank];
+  if (rank.arrival || (!is_new && rank.last_outcome)) return OutOfTurn(ticket);
+  if (!is_new) return Ok{};
+  std::erase_if(gradients, [&](const auto& entry) { return !parameters_.contains(entry.first); });
+  for (const auto& [incarnation, gradient] : gradients) MarkResident(gradient);
+  rank.gradients = std::move(gradients);
+  rank.sequence = ticket.sequence;
+  rank.last_outcome.reset();
+  rank.stepped_last = false;
+  sums_.reset();
+  return Ok{};
+}
+
+void Group::Arrive(const Ticket& ticket, std::optional<Settings> step, Clock::duration timeout,
+                   Waiter waiter) {
+  const Result<bool> is_new = IsNew(ticket, step.has_value());
+  if (!is_new.ok()) return Reply(std::move(waiter), is_new.error());
+  Rank& rank = ranks_[ticket.rank];
+  if (!*is_new && rank.last_outcome && rank.stepped_last == step.has_value())
+    return Reply(std::move(waiter), *rank.last_outcome);
+  if (!*is_new || (rank.arrival && rank.arrival->step.has_value() != step.has_value()))
+    return Reply(std::move(waiter), OutOfTurn(ticket));
+  if (!rank.arrival) rank.arrival = {std::move(step), timeout, Clock::now()};
+  rank.arrival->sequence = std::max(rank.arrival->sequence, ticket.sequence);
+  rank.arrival->waiters.push_back(std::move(waiter));
+}
+
+Status Group::CheckAgreement() const {
+  const Settings& first = *ranks_[0].arrival->step;
+  for (size_t rank = 1; rank < ranks_.size(); ++rank) {
+    for (const auto& [parameter, settings] : *ranks_[rank].arrival->step) {
+      const auto theirs = first.find(parameter);
+      if (theirs == first.end()) continue;
+      const auto [ours, other] = std::ranges::mismatch(theirs->second.values(), settings.values());
+      if (other == settings.values().end()) continue;
+      const std::string expected = FormatValue(ours->second);
+      const std::string actual = FormatValue(other->second);
+      return Violation{
+          .reason = reason::kRanksDisagree,
+          .arguments = {other->first},
+          .message = absl::StrCat(Quote(other->first), " of ", Quote(parameter), " is ", expected,
+                                  " on rank 0, but ", actual, " on rank ", rank, "."),
+          .expected = expected,
+          .actual = actual,
+          .fix = "give every rank the same hyperparameters, schedule, clipping and loss scale."};
+    }
+  }
+  return Ok{};
+}
+
+std::optional<Round> Group::StartRound() {
+  const auto has_arrived = [](const Rank& rank) { return rank.arrival.has_value(); };
+  if (in_round_ || ranks_.empty() || !std::ranges::all_of(ranks_, has_arrived)) return std::nullopt;
+  Round round = {id_, &optimizer_, static_cast<int>(ranks_.size())};
+  if (std::ranges::all_of(ranks_,
+                          [](const Rank& rank) { return rank.arrival->step.has_value(); })) {
+    if (const Status agreed = CheckAgreement(); !agreed.ok()) {
+      Dismiss(agreed.error());
+      return std::nullopt;
+    }
+    // A parameter that came after one rank did has only the others' settings.
+    round.step.emplace();
+    for (const Rank& rank : ranks_)
+      round.step->insert(rank.arrival->step->begin(), rank.arrival->step->end());
+  }
+  for (const auto& [incarnation, name] : parameters_) {
+    std::vector<Gradient> parts;
+    const auto take_from = [&, &key = incarnation](const Gradients& gradients) {
+      if (const auto found = gradients.find(key); found != gradients.end())
+        parts.push_back(found->second);
+    };
+    if (sums_) take_from(*sums_);
+    if (parts.empty()) {
+      for (const Rank& rank : ranks_) take_from(rank.gradients);
+    }
+    round.parameters.push_back({{name, incarnation}, std::move(parts)});
+  }
+  // A rank that is at its step lets the others pass their barriers, and waits on.
+  for (Rank& rank : ranks_) rank.arrival->in_round = round.step || !rank.arrival->step;
+  in_round_ = true;
+  sums_.emplace();
+  return round;
+}
+
+void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
+  in_round_ = false;
+  const bool stepped = outcome.ok() && round.step;
+  if (stepped) ++steps_;
+  if (outcome.ok()) outcome->steps = steps_;
+  if (stepped || !outcome.ok()) sums_.reset();
+  for (const Round::Parameter& parameter : round.parameters) {
+    if (!sums_ || parameter.parts.empty()) continue;
+    MarkResident((*sums_)[parameter.ref.incarnation] = parameter.parts[0]);
+  }
+  for (Rank& rank : ranks_) {
+    if (stepped) rank.gradients.clear();
+    if (!rank.arrival || !rank.arrival->in_round) continue;
+    if (outcome.ok()) {
+      rank.last_outcome = *outcome;
+      rank.sequence = rank.arrival->sequence;
+      rank.stepped_last = stepped;
+    }
+    Answer(rank, outcome);
+  }
+  if (stepped) Dismiss(Error{{WrongStep(steps_ - 1, steps_)}});
+}
+
+Violation Group::Missing(Clock::duration timeout) const {
+  std::vector<std::string> missing;
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    if (ranks_[rank].arrival) continue;
+    missing.push_back(absl::StrCat(rank, ranks_[rank].epoch == 0 ? " (which never joined)" : ""));
+  }
+  return {.reason = reason::kRankMissing,
+          .arguments = {"rank"},
+          .message = absl::StrCat(missing.size() == 1 ? "rank " : "ranks ", JoinWords(missing),
+                                  " of ", ranks_.size(), " did not reach step ", steps_, " within ",
+                                  absl::FormatDuration(absl::FromChrono(timeout)), "."),
+          .actual = JoinWords(missing),
+          .fix = "restart what has died, or raise the timeout. No weight has changed."};
+}
+
+bool Group::Expire() {
+  if (in_round_) return true;
+  for (Rank& rank : ranks_) {
+    const auto has_left = [](const Waiter& waiter) { return !waiter.cancellation.Check().ok(); };
+    if (rank.arrival && std::ranges::all_of(rank.arrival->waiters, has_left))
+      Answer(rank, rank.arrival->waiters[0].cancellation.Check().error());
+  }
+  const auto has_arrived = [](const Rank& rank) { return rank.arrival.has_value(); };
+  if (std::ranges::all_of(ranks_, has_arrived)) return !ranks_.empty();
+  for (const Rank& rank : ranks_) {
+    if (rank.arrival && Clock::now() - rank.arrival->since >= rank.arrival->timeout)
+      Dismiss(Error{{Missing(rank.arrival->timeout)}});
+  }
+  return std::ranges::any_of(ranks_, has_arrived);
+}
+
+void Group::Dismiss(const Error& error) {
+  for (Rank& rank : ranks_) {
+    if (rank.arrival && !rank.arrival->in_round) Answer(rank, error);
+  }
+}
+
+void Group::Reply(Waiter waiter, Result<Outcome> outcome) {
+  replies_.emplace_back([answer = std::move(waiter.answer),
+                         outcome = std::move(outcome)]() mutable { answer(std::move(outcome)); });
+}
+
+void Group::Answer(Rank& rank, const Result<Outcome>& outcome) {
+  if (!rank.arrival) return;
+  for (Waiter& waiter : rank.arrival->waiters) Reply(std::move(waiter), outcome);
+  rank.arrival.reset();
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,131 @@
+// The rules by which a group's ranks agree. proto/lossd/v1/training.proto documents the fields.
+
+#ifndef LOSSD_SERVER_TRAINING_GROUP_H_
+#define LOSSD_SERVER_TRAINING_GROUP_H_
+
+#include <chrono>
+#include <optional>
+
+#include "server/devices/cancellation.h"
+#include "server/training/optimizers.h"
+
+namespace lossd::server {
+
+struct Ticket {
+  std::string group;
+  int64_t step = 0;
+  int rank = 0;
+  int64_t epoch = 0;
+  int64_t sequence = 0;
+};
+
+// Each parameter's hyperparameters, by name.
+using Settings = std::map<std::string, BoundOptions>;
+
+// What a barrier or a step gives.
+struct Outcome {
+  std::map<std::string, float> norms;
+  int64_t steps = 0;
+};
+
+struct Waiter {
+  absl::AnyInvocable<void(Result<Outcome>)> answer;
+  Cancellation cancellation;
+};
+
+// A barrier or a step that every rank has reached.
+struct Round {
+  struct Parameter {
+    ResidentRef ref;
+    std::vector<Gradient> parts;  // In the order of the ranks. None if it has no gradient.
+  };
+
+  std::string group;
+  const Optimizer* optimizer = nullptr;
+  int ranks = 0;
+  std::optional<Settings> step;
+  std::vector<Parameter> parameters;
+};
+
+// It does no work and takes no lock. What it has to tell waiting ranks goes to `replies`, for its
+// owner to call once that is safe.
+class Group {
+ public:
+  using Clock = std::chrono::steady_clock;
+  using Replies = std::vector<absl::AnyInvocable<void()>>;
+
+  Group(std::string id, const Optimizer& optimizer, int64_t steps, Replies& replies)
+      : id_(std::move(id)), optimizer_(optimizer), steps_(steps), replies_(replies) {}
+
+  const Optimizer& optimizer() const { return optimizer_; }
+  int64_t steps() const { return steps_; }
+  // Names, by incarnation.
+  const std::map<std::string, std::string>& parameters() const { return parameters_; }
+  bool in_round() const { return in_round_; }
+
+  void AddParameter(const Resident& resident);
+  void RemoveParameter(const Resident& resident);
+
+  // Returns the rank's new epoch.
+  int64_t Join(int rank, int ranks);
+
+  // The rank's gradients so far.
+  Result<Gradients> GradientsOf(const Ticket& ticket) const;
+  // Replaces them, unless the ticket has been used.
+  Status SetGradients(const Ticket& ticket, Gradients gradients);
+
+  // At a barrier or, with settings, at a step.
+  void Arrive(const Ticket& ticket, std::optional<Settings> step, Clock::duration timeout,
+              Waiter waiter);
+
+  // If the ranks are ready for one, and none is running. Match each with a FinishRound, whose
+  // `round` has each parameter's sum as its only part.
+  std::optional<Round> StartRound();
+  void FinishRound(const Round& round, Result<Outcome> outcome);
+
+  // Lets go of the ranks that have left or waited too long. Returns whether any still wait.
+  bool Expire();
+  // Fails those that wait, and are in no round.
+  void Dismiss(const Error& error);
+
+ private:
+  struct Arrival {
+    std::optional<Settings> step;
+    Clock::duration timeout;
+    Clock::time_point since;
+    int64_t sequence = 0;
+    std::vector<Waiter> waiters;  // The request, and its retries.
+    bool in_round = false;
+  };
+
+  struct Rank {
+    int64_t epoch = 0;      // 0 until it joins.
+    int64_t sequence = -1;  // Of the last request that counted.
+    Gradients gradients;
+    std::optional<Arrival> arrival;
+    std::optional<Outcome> last_outcome;  // If that request was a barrier or a step.
+    bool stepped_last = false;
+  };
+
+  // False for a retry of the last request, and for the last step under any sequence number.
+  Result<bool> IsNew(const Ticket& ticket, bool is_step = false) const;
+  Status CheckAgreement() const;
+  Violation Missing(Clock::duration timeout) const;
+  void Reply(Waiter waiter, Result<Outcome> outcome);
+  void Answer(Rank& rank, const Result<Outcome>& outcome);
+
+  const std::string id_;
+  const Optimizer& optimizer_;
+  int64_t steps_;
+  Replies& replies_;
+  std::map<std::string, std::string> parameters_;
+  std::vector<Rank> ranks_;
+  int64_t epochs_ = 0;
+  bool in_round_ = false;
+  // The last barrier's sums, for the step to use. A change to a rank's gradient drops them.
+  std::optional<Gradients> sums_;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_TRAINING_GROUP_H_

@@ -1,0 +1,144 @@
+#include "server/training/round.h"
+
+#include <atomic>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "common/text.h"
+
+namespace lossd::server {
+namespace {
+
+// A parameter that has a gradient. Only its device's jobs write to it.
+struct Work {
+  Round::Parameter* parameter;
+  StoredTensor tensor;
+  float norm = 0;
+  Kernel update;
+  Status status = Ok{};
+};
+
+class Runner : public std::enable_shared_from_this<Runner> {
+ public:
+  Runner(Store& store, Round round, FinishRound finish)
+      : store_(store), round_(std::move(round)), finish_(std::move(finish)) {}
+
+  void Start() {
+    std::vector<std::string> changed;
+    for (const Round::Parameter& parameter : round_.parameters) {
+      if (round_.step) changed.push_back(parameter.ref.name);
+    }
+    store_.access().Acquire(Access::Mode::kChange, changed,
+                            [self = shared_from_this()](Access::Grant grant) {
+                              self->grant_ = std::move(grant);
+                              self->Gather();
+                            });
+  }
+
+ private:
+  using Job = Status (Runner::*)(Work&, Stream&) const;
+
+  void Gather() {
+    for (Round::Parameter& parameter : round_.parameters) {
+      const Result<StoredPtr> stored = store_.Find(parameter.ref);
+      if (!stored.ok()) return Finish(stored.error());
+      if ((*stored)->info.group != round_.group) parameter.parts.clear();
+      if (!parameter.parts.empty()) works_.push_back({&parameter, **stored});
+    }
+    OnDevices(&Runner::Prepare, &Runner::AfterPreparing);
+  }
+
+  Status Prepare(Work& work, Stream& stream) const {
+    const Resident& info = work.tensor.info;
+    std::vector<Gradient>& parts = work.parameter->parts;
+    LOSSD_ASSIGN_OR_RETURN(const Gradient sum,
+                           Sum(parts, info.shape, *work.tensor.replicas[0]->device, stream));
+    parts = {sum};
+    if (!round_.step) {
+      LOSSD_ASSIGN_OR_RETURN(work.norm, Norm(sum, info.shape, stream));
+      return Ok{};
+    }
+    LOSSD_ASSIGN_OR_RETURN(
+        work.update, round_.optimizer->PrepareStep(work.tensor, round_.step->at(info.name), sum,
+                                                   round_.ranks, stream));
+    return stream.Finish();
+  }
+
+  void AfterPreparing() {
+    if (const Status status = FirstFailure(); !status.ok()) return Finish(status.error());
+    if (round_.step) return OnDevices(&Runner::Update, &Runner::AfterUpdating);
+    Outcome outcome;
+    for (const Work& work : works_)
+      outcome.norms[work.tensor.info.name] = work.norm / static_cast<float>(round_.ranks);
+    Finish(outcome);
+  }
+
+  Status Update(Work& work,
+                Stream& stream) const {  // NOLINT(readability-convert-member-functions-to-static)
+    stream.Launch(work.update, {});
+    return stream.Finish();
+  }
+
+  // A parameter that has been deleted meanwhile needs no change.
+  void AfterUpdating() {
+    const Status status = FirstFailure();
+    for (const Work& work : works_) {
+      std::ignore = store_.Change(work.parameter->ref, [&](StoredTensor& tensor) -> Status {
+        tensor.optimizer = work.tensor.optimizer;
+        tensor.lost = !status.ok();
+        tensor.CountVersion();
+        return Ok{};
+      });
+    }
+    Finish(status.ok() ? Result<Outcome>(Outcome{}) : status.error());
+  }
+
+  void OnDevices(Job job, void (Runner::*next)()) {
+    const size_t count = works_.size();
+    if (count == 0) return (this->*next)();
+    unfinished_ = count;
+    for (size_t i = 0; i < count; ++i) {
+      works_[i].tensor.replicas[0]->device->Submit(
+          [self = shared_from_this(), work = &works_[i], job, next](Stream& stream) {
+            work->status = ((*self).*job)(*work, stream);
+            if (--self->unfinished_ == 0) ((*self).*next)();
+          });
+    }
+  }
+
+  Status FirstFailure() const {
+    for (const Work& work : works_) {
+      if (work.status.ok()) continue;
+      Violation violation = work.status.error().violations[0];
+      violation.arguments = {work.tensor.info.name};
+      violation.message = absl::StrCat(round_.step ? "the step of " : "the gradient of ",
+                                       Quote(work.tensor.info.name), ": ", violation.message);
+      return violation;
+    }
+    return Ok{};
+  }
+
+  // Frees what it holds before any rank hears back.
+  void Finish(Result<Outcome> outcome) {
+    works_.clear();
+    Group::Replies replies = finish_(round_, std::move(outcome));
+    round_ = {};
+    grant_.reset();
+    for (auto& reply : replies) reply();
+  }
+
+  Store& store_;
+  Round round_;
+  FinishRound finish_;
+  Access::Grant grant_;
+  std::vector<Work> works_;
+  std::atomic<size_t> unfinished_ = 0;
+};
+
+}  // namespace
+
+void RunRound(Store& store, Round round, FinishRound finish) {
+  std::make_shared<Runner>(store, std::move(round), std::move(finish))->Start();
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,68 @@
+#include "server/store/access.h"
+
+#include <gtest/gtest.h>
+
+namespace lossd::server {
+namespace {
+
+using Mode = Access::Mode;
+
+class AccessTest : public testing::Test {
+ protected:
+  ~AccessTest() override {
+    while (!grants_.empty()) End(grants_.begin()->first);
+  }
+
+  void Ask(char who, Mode mode, std::vector<std::string> names) {
+    access_->Acquire(mode, std::move(names),
+                     [this, who](Access::Grant grant) { grants_[who] = std::move(grant); });
+  }
+
+  void End(char who) { const auto ended = grants_.extract(who); }
+
+  std::string Holders() const {
+    std::string holders;
+    for (const auto& [who, grant] : grants_) holders += who;
+    return holders;
+  }
+
+ private:
+  const std::shared_ptr<Access> access_ = std::make_shared<Access>();
+  std::map<char, Access::Grant> grants_;
+};
+
+TEST_F(AccessTest, AStepWaitsForEarlierCallsAndLaterOnesWaitForIt) {
+  Ask('a', Mode::kUse, {"x", "x"});
+  Ask('b', Mode::kChange, {"x", "y"});
+  Ask('c', Mode::kUse, {"y"});
+  Ask('d', Mode::kUse, {"z"});
+  EXPECT_EQ(Holders(), "ad");
+  End('a');
+  EXPECT_EQ(Holders(), "bd");
+  End('b');
+  EXPECT_EQ(Holders(), "cd");
+}
+
+TEST_F(AccessTest, ACheckpointDelaysStepsAndNotCalls) {
+  Ask('a', Mode::kHoldStill, {"x"});
+  Ask('b', Mode::kChange, {"x", "y"});
+  Ask('c', Mode::kChange, {"y"});
+  Ask('d', Mode::kUse, {"x", "y"});
+  EXPECT_EQ(Holders(), "ad");
+  End('d');
+  End('a');
+  EXPECT_EQ(Holders(), "b");
+}
+
+TEST_F(AccessTest, DownloadsThatOverlapCannotStarveAStep) {
+  Ask('a', Mode::kHoldStill, {"x"});
+  Ask('b', Mode::kChange, {"x"});
+  Ask('c', Mode::kHoldStill, {"x"});
+  End('a');
+  EXPECT_EQ(Holders(), "b");
+  End('b');
+  EXPECT_EQ(Holders(), "c");
+}
+
+}  // namespace
+}  // namespace lossd::server

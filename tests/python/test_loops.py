@@ -1,0 +1,294 @@
+"""Stock training loops give PyTorch's weights. What cannot work raises."""
+
+import io
+
+import pytest
+import torch
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils.checkpoint import checkpoint
+
+import lossd.torch
+from harness import refused
+from twins import assert_near, twin
+
+
+class Model(torch.nn.Module):
+    def __init__(self, name=None):
+        super().__init__()
+        self.bag = lossd.torch.nn.EmbeddingBag(20, 6, mode="mean", name=name and f"{name}.bag")
+        self.local = torch.nn.Linear(6, 6)
+        self.remote = lossd.torch.nn.Linear(6, 5, name=name and f"{name}.remote")
+        self.head = lossd.torch.nn.LinearCrossEntropyLoss(5, 7, name=name and f"{name}.head")
+
+    def forward(self, bags, labels):
+        hidden = self.local(self.bag(bags)).float().tanh()
+        with torch.autocast("cpu", enabled=False):  # It never casts a remote call's arguments.
+            return self.head(self.remote(hidden), labels)
+
+
+def batch(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return tuple(torch.randint(n, s, generator=generator) for n, s in [(20, (8, 3)), (7, (8,))])
+
+
+def adagrad(optim, parameters):
+    return optim.Adagrad(parameters, lr=0.3, initial_accumulator_value=0.1)
+
+
+def plain(model, optimizer, steps=range(4)):
+    for step in steps:
+        optimizer.zero_grad()
+        model(*batch(step)).backward()
+        optimizer.step()
+
+
+def scheduled(model, optimizer):
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.3)
+    for step in range(4):
+        plain(model, optimizer, [step])
+        schedule.step()
+
+
+def accumulated_and_clipped(model, optimizer):
+    norms = []
+    for step in range(3):
+        for micro in range(3):
+            (model(*batch(3 * step + micro)) / 3).backward()
+        norms.append(clip_grad_norm_(model.parameters(), 0.05))
+        optimizer.step()
+        model.zero_grad(set_to_none=step == 0)
+    assert min(norms) > 0.05
+    return norms
+
+
+def scaled_under_autocast(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu", init_scale=1000, growth_interval=2)
+    for step in range(5):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(*batch(step))
+        scaler.scale(loss * (torch.inf if step == 1 else 1)).backward()
+        scaler.unscale_(optimizer)
+        clip_grad_norm_(model.parameters(), 0.3)
+        scaler.step(optimizer)
+        scaler.update()
+    return [scaler.get_scale()]
+
+
+def with_closure_and_evaluation(model, optimizer):
+    def closure():
+        optimizer.zero_grad()
+        loss = model(*batch(0))
+        with torch.no_grad():
+            assert not model(*batch(1)).requires_grad
+        loss.backward()
+        return loss
+
+    return [optimizer.step(closure) for _ in range(3)]
+
+
+def with_gradients_that_must_not_count(model, optimizer):
+    model(*batch(9)).backward()
+    optimizer.zero_grad()
+    loss = model(*batch(0))
+    asked = torch.autograd.grad(loss, model.local.weight, retain_graph=True)
+    loss.backward(inputs=[model.remote.weight], retain_graph=True)
+    loss.backward()
+    model.head.bias.grad = None
+    model.remote.bias.grad /= 4
+    optimizer.step()
+    return asked
+
+
+def with_activation_checkpoints(model, optimizer):
+    for step in range(2):
+        optimizer.zero_grad()
+        bags, labels = batch(step)
+        hidden = checkpoint(model.remote, model.bag(bags), use_reentrant=step == 0)
+        model.head(hidden, labels).backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+
+def compiled(model, optimizer):
+    torch.compiler.reset()
+    plain(torch.compile(model, backend="aot_eager"), optimizer)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        plain,
+        scheduled,
+        accumulated_and_clipped,
+        scaled_under_autocast,
+        with_closure_and_evaluation,
+        with_gradients_that_must_not_count,
+        with_activation_checkpoints,
+        compiled,
+    ],
+)
+def test_a_stock_loop_gives_pytorchs_weights(lt, loop):
+    torch.manual_seed(0)
+    ours, theirs = twin(Model)
+    got = loop(ours, adagrad(lt.optim, ours.parameters()))
+    expected = loop(theirs, adagrad(torch.optim, theirs.parameters()))
+    assert_near(got or [], expected or [])
+    assert_near(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.once
+def test_a_compiled_function_may_use_a_remote_weight_itself(lt):
+    table = lt.nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False)
+    optimizer = lt.optim.SGD(table.parameters(), lr=1)
+    torch.compile(lambda x: lt.functional.linear(2 * x, table.weight).sum())(
+        torch.ones(2)
+    ).backward()
+    optimizer.step()
+    assert (table.weight.pull() == -1).all()
+
+
+def test_groups_several_optimizers_and_late_unfreezing(lt):
+    torch.manual_seed(0)
+    models = twin(Model)
+    for model, optim in zip(models, [lt.optim, torch.optim], strict=True):
+        model.bag.requires_grad_(False)
+        named = [(n, p) for n, p in model.named_parameters() if "remote" not in n]
+        first = optim.SGD([(n, p) for n, p in named if p.dim() > 1], lr=0.2, maximize=True)
+        second = optim.SGD([model.remote.weight], lr=0.1, momentum=0.5, weight_decay=0.1)
+        first.add_param_group({"params": [(n, p) for n, p in named if p.dim() == 1], "lr": 0.05})
+        second.add_param_group({"params": [model.remote.bias], "weight_decay": 0})
+        for step in range(4):
+            model.bag.requires_grad_(step >= 2)
+            model(*batch(step)).backward()
+            clip_grad_norm_(model.parameters(), 0.2)
+            first.step()
+            second.step()
+            model.zero_grad()
+    assert_near(*(model.state_dict() for model in models))
+
+
+def test_state_dicts_resume_a_run_bit_for_bit_in_other_residents(lt):
+    def start():
+        model = Model()
+        return model, lt.optim.AdamW(model.parameters(), lr=0.1)
+
+    model, optimizer = start()
+    plain(model, optimizer, range(2))
+    file = io.BytesIO()
+    torch.save([model.state_dict(), optimizer.state_dict()], file)
+    plain(model, optimizer, range(2, 4))
+
+    resumed = start()
+    for part, saved in zip(resumed, torch.load(io.BytesIO(file.getvalue())), strict=True):
+        part.load_state_dict(saved)
+    plain(*resumed, range(2, 4))
+    torch.testing.assert_close(resumed[0].state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_state_dict_by_reference_loads_only_onto_its_own_values(lt):
+    model = Model("model")
+    optimizer = adagrad(lt.optim, model.parameters())
+    plain(model, optimizer)
+    with lt.state_by_reference():
+        saved = model.state_dict(), optimizer.state_dict()
+        with pytest.raises(RuntimeError, match="has no name"):
+            Model().state_dict()
+    assert [key for key, value in saved[0].items() if torch.is_tensor(value)] == [
+        "local.weight",
+        "local.bias",
+    ]
+    for part, state in zip((model, optimizer), saved, strict=True):
+        part.load_state_dict(state)
+    plain(model, optimizer, [5])
+    for part, state in zip((model, optimizer), saved, strict=True):
+        with refused("STATE_LOST", "model.bag.weight", says="checkpoints.restore"):
+            part.load_state_dict(state)
+
+
+def test_a_step_between_forward_and_backward_is_refused(lt):
+    head = lt.nn.LinearCrossEntropyLoss(3, 4, bias=False)
+    optimizer = lt.optim.SGD(head.parameters())
+    early, late = (head(torch.ones(1, 3), torch.tensor([0])) for _ in range(2))
+    early.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with refused("STALE_VERSION", "linear_weight"):
+        late.backward()
+
+
+def test_backward_names_a_rank_that_never_comes_unless_it_need_not_wait(lt):
+    model = Model("model")
+    optimizer = lt.optim.SGD(model.parameters(), rank=0, ranks=2, timeout=0.1)
+    with optimizer.no_sync():
+        model(*batch(0)).backward()
+    with pytest.raises(RuntimeError, match="no_sync"):
+        clip_grad_norm_(model.parameters(), 1)
+    with refused("RANK_MISSING", "rank", says="rank 1 (which never joined)"):
+        model(*batch(1)).backward()
+    with pytest.raises(ValueError, match="name="):
+        lt.optim.SGD(Model().parameters(), rank=0, ranks=2)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad"])
+def test_a_stock_optimizer_raises(lt, name):
+    model = Model()
+    with pytest.raises(RuntimeError, match=r"lossd\.torch\.optim"):
+        plain(model, getattr(torch.optim, name)(model.parameters()))
+
+
+def twice_without_zero_grad(model, optimizer):
+    optimizer.step()
+    model(*batch(1)).backward()
+
+
+def clipped_between_passes(model, _):
+    clip_grad_norm_(model.parameters(), 0.01)
+    model(*batch(1)).backward()
+
+
+def taken_over(model, optimizer):
+    lossd.torch.optim.SGD(model.parameters())
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("action", "says"),
+    [
+        (lambda model, _: clip_grad_value_(model.parameters(), 1), "norm_type=2"),
+        (lambda model, _: clip_grad_norm_(model.parameters(), 1, 1), "norm_type=2"),
+        (lambda model, _: clip_grad_norm_(model.parameters(), 1, "inf"), "norm_type=2"),
+        (lambda model, _: model.bag.weight.grad.add_(1), "stays on the server"),
+        (lambda model, _: model.bag.weight.grad.data.mul_(torch.ones(6)), "stays on the server"),
+        (lambda model, _: model.bag.weight.grad.abs().max(), "stays on the server"),
+        (lambda model, _: setattr(model.bag.weight, "grad", torch.ones(1)), "pull"),
+        (lambda model, _: model.bag.weight.register_hook(print), "pull"),
+        (lambda model, _: model.bag.weight.square().sum(), "pull"),
+        (lambda model, _: model.bag.weight.detach().cpu().numpy(), "pull"),
+        (lambda model, _: model.bag.weight.data.normal_(), "push"),
+        (lambda model, _: torch.nn.init.xavier_uniform_(model.bag.weight), "push"),
+        (lambda model, _: setattr(model.bag.weight, "data", torch.ones(1)), "push"),
+        (lambda model, _: model.half(), "with that dtype"),
+        (lambda model, _: torch.autograd.grad(model(*batch(0)), model.bag.weight), "backward"),
+        (twice_without_zero_grad, "zero_grad"),
+        (clipped_between_passes, "after the last backward"),
+        (taken_over, "one optimizer at a time"),
+    ],
+)
+def test_what_cannot_work_says_what_to_do(lt, action, says):
+    model = Model()
+    optimizer = lt.optim.SGD(model.parameters())
+    model(*batch(0)).backward()
+    with pytest.raises(RuntimeError, match=says):
+        action(model, optimizer)
+
+
+def test_a_gradient_from_before_the_optimizer_is_not_lost_in_silence(lt):
+    model = Model()
+    model(*batch(0)).backward()
+    assert model.local.weight.grad.abs().max() > 0
+    optimizer = lt.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match="was not kept"):
+        optimizer.step()
+    plain(model, optimizer)
+    assert optimizer.steps == 4

@@ -1,0 +1,89 @@
+"""The three training examples learn, and take the steps that plain PyTorch would."""
+
+import re
+
+import pytest
+import torch
+
+import language_model
+import recommender
+import reid
+from harness import ROOT, run_python
+from twins import assert_near, twin
+
+pytestmark = pytest.mark.once
+
+OPTIMIZERS = {"SGD": {"lr": 0.5}, "Adagrad": {"lr": 0.5, "initial_accumulator_value": 0.1}}
+
+
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+
+
+def train(model, optimizer, batches):
+    losses = []
+    for batch in batches:
+        optimizer.zero_grad()
+        losses.append(model(*batch))
+        losses[-1].backward()
+        optimizer.step()
+    return losses
+
+
+def hold_to_pytorch(lt, build, batches, name):
+    torch.manual_seed(0)
+    ours, theirs = twin(build)
+    start = ours.state_dict()["head.weight"]
+    assert_near(
+        *(
+            train(model, getattr(optim, name)(model.parameters(), **OPTIMIZERS[name]), batches)
+            for model, optim in [(ours, lt.optim), (theirs, torch.optim)]
+        )
+    )
+    assert_near(ours.state_dict(), theirs.state_dict())
+    assert (ours.head.weight.pull() - start).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_reid_follows_pytorch(lt, name):
+    (images, labels), _ = reid.split_digits()
+    batches = list(reid.batches(images, labels, 5))
+    hold_to_pytorch(lt, lambda: reid.ReID(reid.balancing_weights(labels)), batches, name)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_tied_language_model_follows_pytorch(lt, name):
+    hold_to_pytorch(lt, language_model.LanguageModel, list(language_model.batches(5)), name)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_recommenders_two_processes_follow_pytorch(lt, server, tmp_path, name):
+    flags = ["--steps=5", f"--optimizer={name.lower()}", f"--save={tmp_path}/weights"]
+    printed = run_python(ROOT / "examples/recommender.py", server.address, *flags)
+
+    torch.manual_seed(0)
+    _, model = twin(recommender.Recommender)
+    optimizer = getattr(torch.optim, name)(model.parameters(), **OPTIMIZERS[name])
+    expected = []
+    for step in range(5):
+        optimizer.zero_grad()
+        losses = [
+            torch.nn.functional.binary_cross_entropy_with_logits(model(values, lengths), clicks)
+            for values, lengths, clicks in (recommender.batch(step, rank) for rank in range(2))
+        ]
+        (sum(losses) / 2).backward()
+        optimizer.step()
+        expected.append(losses[0])
+    assert_near(losses_in(printed), expected)
+    assert_near(torch.load(tmp_path / "weights"), model.state_dict())
+
+
+def test_reid_learns_the_digits(server):
+    printed = run_python(ROOT / "examples/reid.py", server.address)
+    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
+
+
+@pytest.mark.parametrize("example", ["language_model", "recommender"])
+def test_an_example_halves_its_loss(server, example):
+    losses = losses_in(run_python(ROOT / f"examples/{example}.py", server.address))
+    assert losses[-1] < losses[0] / 2

@@ -1,0 +1,77 @@
+"""Plain PyTorch forms of lossd.torch's modules, to train beside them."""
+
+import torch
+import torch.nn.functional as F
+
+import definitions
+import lossd.torch as lt
+
+
+class Head(torch.nn.Linear):
+    def __init__(self, ours):
+        super().__init__(ours.in_features, ours.num_classes, ours.bias is not None)
+        self.register_buffer("class_weight", ours.class_weight)
+        self.options = {"reduction": ours.reduction, "label_smoothing": ours.label_smoothing}
+
+    def forward(self, input, target):
+        logits = super().forward(input).flatten(0, -2)
+        loss = F.cross_entropy(logits, target.flatten(), self.class_weight, **self.options)
+        return loss.view(target.shape) if loss.dim() else loss
+
+
+class Triplet(torch.nn.Module):
+    def forward(self, input, target):
+        return definitions.batch_hard_triplet_loss(input, target, 0.3, "mean")
+
+
+class Collection(torch.nn.Module):
+    def __init__(self, ours):
+        super().__init__()
+        self.tables = torch.nn.Module()
+        self.tables._modules.update({n: local(t) for n, t in ours.tables.named_children()})
+
+    def forward(self, values, lengths):
+        tables = self.tables._modules
+        return {n: tables[n](values[n], lengths[n].cumsum(0) - lengths[n]) for n in values}
+
+
+def local(ours):
+    match ours:
+        case lt.nn.Embedding():
+            return torch.nn.Embedding(*ours.weight.shape, ours.padding_idx)
+        case lt.nn.EmbeddingBag():
+            return torch.nn.EmbeddingBag(*ours.weight.shape, mode=ours.mode)
+        case lt.nn.Linear():
+            return torch.nn.Linear(ours.in_features, ours.out_features, ours.bias is not None)
+        case lt.nn.LinearCrossEntropyLoss():
+            return Head(ours)
+        case lt.nn.BatchHardTripletLoss():
+            return Triplet()
+        case lt.nn.EmbeddingBagCollection():
+            return Collection(ours)
+    return ours
+
+
+def twin(build):
+    """A model from `build`, and a local one with the same weights, tied as they are."""
+    ours, theirs = build(), build()
+    for name, child in theirs.named_children():
+        setattr(theirs, name, local(child))
+    first = {}
+    for name, parameter in ours.named_parameters(remove_duplicate=False):
+        module, _, attribute = name.rpartition(".")
+        shared = first.setdefault(parameter, theirs.get_parameter(name))
+        setattr(theirs.get_submodule(module), attribute, shared)
+    theirs.load_state_dict(ours.state_dict())
+    return ours, theirs
+
+
+def assert_near(ours, theirs):
+    """Within 1e-5 of each tensor's largest element."""
+    if isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys()
+        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
+    for got, expected in zip(ours, theirs, strict=True):
+        expected = torch.as_tensor(expected).detach()
+        bound = 1e-5 * expected.abs().max().item()
+        torch.testing.assert_close(torch.as_tensor(got).detach(), expected, rtol=0, atol=bound)
