@@ -30,7 +30,7 @@ void Checkpoints::Save(const std::string& name, Done<Checkpoint> done) {
 }
 
 void Checkpoints::Restore(const std::string& name, Done<Checkpoint> done) {
-  Submit([this, name, done = std::move(done)]() mutable { done(RestoreNow(name)); });
+  Submit([this, name, done = std::move(done)]() mutable { done(RollBack(name)); });
 }
 
 void Checkpoints::List(Done<std::vector<Checkpoint>> done) {
@@ -71,6 +71,18 @@ Result<Checkpoint> Checkpoints::RestoreNow(const std::string& name) {
   LOSSD_RETURN_IF_ERROR(ReadSnapshot(folder_->PathOf(found), pools_, store_, trainer_));
   spdlog::info("restored checkpoint {}", found.folder);
   return found;
+}
+
+// A start restores the newest, so after a crash that must not be what was rolled back.
+Result<Checkpoint> Checkpoints::RollBack(const std::string& name) {
+  LOSSD_ASSIGN_OR_RETURN(const Checkpoint newest, folder_->Find(""));
+  LOSSD_ASSIGN_OR_RETURN(Checkpoint restored, RestoreNow(name));
+  if (restored.folder == newest.folder) return restored;
+  const Result<Checkpoint> saved = SaveNow(kAutomatic);
+  if (saved.ok()) return restored;
+  Violation failure = saved.error().violations[0];
+  failure.message = "it was restored, but a restart would undo that: " + failure.message;
+  return failure;
 }
 
 void Checkpoints::Submit(Task task) {

@@ -46,6 +46,7 @@ class Checkpoints {
   Result<Checkpoint> SaveNow(const std::string& name);
   Status SaveIfChanged();
   Result<Checkpoint> RestoreNow(const std::string& name);
+  Result<Checkpoint> RollBack(const std::string& name);
   void Submit(Task task);
   void Work(Clock::duration interval);
   void Stop();

@@ -27,7 +27,8 @@ Result<Contents> Find(const Store& store, const Part& part, Access::Grant grant)
     contents.info.shape = found->second.shape;
     contents.buffer = found->second.buffer;
   }
-  const auto held = std::make_shared<std::pair<Access::Grant, BufferPtr>>(grant, contents.buffer);
+  const auto held =
+      std::make_shared<std::pair<Access::Grant, BufferPtr>>(std::move(grant), contents.buffer);
   contents.buffer = BufferPtr(held, held->second.get());
   return contents;
 }

@@ -51,7 +51,8 @@ class TrainingService final : public v1::TrainingService::CallbackService {
   Unary* ResetOptimizerState(Context* context, const v1::ResetOptimizerStateRequest* request,
                              v1::ResetOptimizerStateResponse* /*response*/) override {
     return AnswerLater(context, [&](auto done) {
-      trainer_.ResetState(FromProto(request->resident()), request->steps(), done);
+      trainer_.ResetState(FromProto(request->resident()), request->steps(),
+                          ToVector(request->keep()), done);
     });
   }
 

@@ -17,7 +17,8 @@ Violation Stale(const std::string& message, const std::string& fix) {
 
 Violation Rejoined(int rank) {
   return Stale(absl::StrCat("another trainer has joined the group as rank ", rank, "."),
-               "give each trainer its own rank, and each parameter one optimizer.");
+               "give each trainer its own rank. To split a group over two optimizers, first call "
+               "leave_group() on the parameters of one.");
 }
 
 Violation Regrouped(size_t ranks) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/ops/op.h"
 #include "server/training/round.h"
 
 namespace lossd::server {
@@ -125,8 +126,7 @@ Result<Group*> Trainer::Find(const std::string& id) {
 
 void Trainer::Join(JoinRequest request, Done<Ticket> done) {
   if (Status status = CheckJoin(request); !status.ok()) return done(std::move(status).error());
-  std::vector<std::string> names;
-  for (const ResidentRef& ref : request.parameters) names.push_back(ref.name);
+  const std::vector<std::string> names = NamesIn(request.parameters);
   store_.access().Acquire(
       Access::Mode::kChange, names,
       [this, request = std::move(request), done = std::move(done)](Access::Grant grant) mutable {
@@ -200,12 +200,16 @@ void Trainer::Leave(const ResidentRef& ref, Done<Ok> done) {
   Change(ref, leave, std::move(done));
 }
 
-void Trainer::ResetState(const ResidentRef& ref, int64_t steps, Done<Ok> done) {
+void Trainer::ResetState(const ResidentRef& ref, int64_t steps,
+                         const std::vector<std::string>& keep, Done<Ok> done) {
   if (steps < 0 || steps >= kTooLarge)
     return done(BadOption("steps", absl::StrCat(steps), "a count", "give 0 for a fresh state."));
-  const auto reset = [steps](StoredTensor& tensor) -> Status {
+  const auto reset = [steps,
+                      kept = std::set(keep.begin(), keep.end())](StoredTensor& tensor) -> Status {
     if (tensor.info.group.empty()) return Frozen(tensor.info);
-    tensor.optimizer = {.steps = steps};
+    tensor.optimizer.steps = steps;
+    std::erase_if(tensor.optimizer.tensors,
+                  [&](const auto& entry) { return !kept.contains(entry.first); });
     return Ok{};
   };
   Change(ref, reset, std::move(done));

@@ -44,7 +44,8 @@ class Trainer {
   // `done` gets the rank's first ticket.
   void Join(JoinRequest request, Done<Ticket> done);
   void Leave(const ResidentRef& ref, Done<Ok> done);
-  void ResetState(const ResidentRef& ref, int64_t steps, Done<Ok> done);
+  void ResetState(const ResidentRef& ref, int64_t steps, const std::vector<std::string>& keep,
+                  Done<Ok> done);
 
   // A backward request adds to a copy of its rank's gradients, and sets them if it succeeds whole.
   Result<Gradients> GradientsOf(const Ticket& ticket);

@@ -17,15 +17,16 @@ class Model(torch.nn.Module):
         super().__init__()
         self.table = lt.nn.Embedding(11, 4, sparse=True, name=name and f"{name}.table")
         self.local = torch.nn.Linear(4, 4)
+        self.frozen = lt.nn.Linear(4, 4).requires_grad_(False)
         self.head = lt.nn.LinearCrossEntropyLoss.from_pretrained(self.table.weight)
 
     def forward(self, tokens):
-        return self.local(self.table(tokens))
+        return self.frozen(self.local(self.table(tokens)))
 
 
 def train(model, optim, rank, **ddp_options):
     wrapped = DistributedDataParallel(model, **ddp_options)
-    optimizer = optim.SGD(wrapped.parameters(), lr=0.3, momentum=0.5)
+    optimizer = optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.3, momentum=0.5)
     generator = torch.Generator().manual_seed(rank)
     norms = []
     for _ in range(3):
@@ -52,6 +53,7 @@ def main(address, meeting, rank):
         ]:
             torch.manual_seed(rank)
             ours, theirs = twin(lambda name=name: Model(name))
+            theirs.frozen.requires_grad_(False)
             expected = train(theirs, torch.optim, rank, **options)
             assert_near(train(ours, lt.optim, rank, **options), expected)
             assert_near(ours.state_dict(), theirs.state_dict())

@@ -131,6 +131,17 @@ def test_restoring_by_name_rolls_back_and_old_handles_get_state_lost(tmp_path, u
         assert [saved.name for saved in client.checkpoints.list()] == ["early"]
 
 
+def test_a_crash_does_not_undo_a_rollback(tmp_path):
+    with serve(tmp_path, status=-9) as server, server.connect() as client:
+        for name, value in [("good", 1), ("bad", 2)]:
+            client.put("weight", [value], replace=True)
+            client.checkpoints.save(name)
+        client.checkpoints.restore("good")
+        server.process.kill()
+    with serve(tmp_path) as server, server.connect() as client:
+        assert client.get("weight").numpy().tolist() == [1]
+
+
 def test_the_timer_saves_what_has_changed(tmp_path):
     with serve(tmp_path, "--checkpoint_interval=20ms", status=-9) as server:
         with server.connect() as client:

@@ -36,6 +36,8 @@ def train(steps, optimizer_name="AdamW", after_step=lambda step: None):
     for step in range(optimizer.steps, steps):
         generator = torch.Generator().manual_seed(step)
         optimizer.zero_grad()
+        model["words"](torch.tensor([step % 13])).sum().backward()  # To be thrown away.
+        optimizer.zero_grad()
         for _ in range(2):
             indices = torch.randint(9, (4, 6, 3), generator=generator)
             pooled = model["bags"]({"a": 5 * indices[0], "b": indices[1]})
@@ -92,7 +94,7 @@ class LossyProxy(grpc.GenericRpcHandler):
             except grpc.RpcError as failure:
                 context.set_trailing_metadata(failure.trailing_metadata())
                 context.abort(failure.code(), failure.details())
-            if method in ("JoinGroup", "Compute", "Barrier", "Step"):
+            if method in ("JoinGroup", "Compute", "ZeroGrad", "Barrier", "Step"):
                 self.drops_next = not self.drops_next
                 if not self.drops_next:
                     self.dropped.add(method)
@@ -113,7 +115,7 @@ def test_dropped_replies_are_retried_and_change_nothing():
                 bits = train(4)
         finally:
             proxy.stop(None).wait()
-    assert lossy.dropped == {"JoinGroup", "Compute", "Barrier", "Step"}
+    assert lossy.dropped == {"JoinGroup", "Compute", "ZeroGrad", "Barrier", "Step"}
     assert bits == undisturbed(4)
 
 

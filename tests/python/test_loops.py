@@ -1,6 +1,7 @@
 """Stock training loops give PyTorch's weights. What cannot work raises."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -100,6 +101,14 @@ def with_gradients_that_must_not_count(model, optimizer):
     return asked
 
 
+def with_a_kept_gradient(model, optimizer):
+    model(*batch(0)).backward()
+    kept = model.remote.weight.grad
+    model(*batch(1)).backward()
+    kept.mul_(0.5)
+    optimizer.step()
+
+
 def with_activation_checkpoints(model, optimizer):
     for step in range(2):
         optimizer.zero_grad()
@@ -124,6 +133,7 @@ def compiled(model, optimizer):
         scaled_under_autocast,
         with_closure_and_evaluation,
         with_gradients_that_must_not_count,
+        with_a_kept_gradient,
         with_activation_checkpoints,
         compiled,
     ],
@@ -169,19 +179,19 @@ def test_groups_several_optimizers_and_late_unfreezing(lt):
 
 
 def test_state_dicts_resume_a_run_bit_for_bit_in_other_residents(lt):
-    def start():
-        model = Model()
-        return model, lt.optim.AdamW(model.parameters(), lr=0.1)
-
-    model, optimizer = start()
+    model = Model()
+    optimizer = lt.optim.AdamW(model.parameters(), lr=0.1)
     plain(model, optimizer, range(2))
     file = io.BytesIO()
     torch.save([model.state_dict(), optimizer.state_dict()], file)
     plain(model, optimizer, range(2, 4))
 
-    resumed = start()
+    resumed = Model()
+    resumed.bag.requires_grad_(False)  # Its state must wait for it.
+    resumed = resumed, lt.optim.AdamW(resumed.parameters())
     for part, saved in zip(resumed, torch.load(io.BytesIO(file.getvalue())), strict=True):
         part.load_state_dict(saved)
+    resumed[0].bag.requires_grad_(True)
     plain(*resumed, range(2, 4))
     torch.testing.assert_close(resumed[0].state_dict(), model.state_dict(), rtol=0, atol=0)
 
@@ -243,8 +253,29 @@ def twice_without_zero_grad(model, optimizer):
 
 
 def clipped_between_passes(model, _):
-    clip_grad_norm_(model.parameters(), 0.01)
+    clip_grad_norm_(model.parameters(), 1e9)
     model(*batch(1)).backward()
+
+
+def replaced_before_its_step(model, _):
+    lossd.torch.optim.SGD(model.parameters()).step()
+
+
+def stashed(model, _):
+    saved, model.bag.weight.grad = model.bag.weight.grad, None
+    model(*batch(1)).backward()
+    model.bag.weight.grad = saved
+
+
+def tied_through_a_copy(model, _):
+    model.remote.weight = torch.nn.Parameter(model.remote.weight.data)
+    model(*batch(1))
+
+
+def clipped_when_not_finite(model, optimizer):
+    (model(*batch(1)) * torch.nan).backward()
+    clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
 
 
 def taken_over(model, optimizer):
@@ -273,6 +304,10 @@ def taken_over(model, optimizer):
         (twice_without_zero_grad, "zero_grad"),
         (clipped_between_passes, "after the last backward"),
         (taken_over, "one optimizer at a time"),
+        (replaced_before_its_step, "was not kept"),
+        (stashed, "cannot be used"),
+        (tied_through_a_copy, "assign the parameter itself"),
+        (clipped_when_not_finite, "skip this step"),
     ],
 )
 def test_what_cannot_work_says_what_to_do(lt, action, says):
@@ -292,3 +327,18 @@ def test_a_gradient_from_before_the_optimizer_is_not_lost_in_silence(lt):
         optimizer.step()
     plain(model, optimizer)
     assert optimizer.steps == 4
+
+
+def test_models_in_threads_do_not_disturb_each_other(lt):
+    def train(_):
+        layer = lt.nn.Linear(2, 2)
+        optimizer = lt.optim.SGD(layer.parameters())
+        for _ in range(50):
+            optimizer.zero_grad()
+            layer(torch.ones(2)).sum().backward()
+            assert clip_grad_norm_(layer.parameters(), 1) == pytest.approx(6**0.5)
+            optimizer.step()
+        return optimizer.steps
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(train, range(4))) == [50] * 4

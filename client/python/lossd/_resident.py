@@ -74,12 +74,15 @@ class Resident:
 
     def load_optimizer_state(self, steps: int, tensors: Mapping[str, object]) -> None:
         """Replaces what `optimizer_state` gives. It must be in a group."""
-        request = training_pb2.ResetOptimizerStateRequest(resident=reference(self), steps=steps)
+        # The writes come first, so that the wrong kind of state is refused before any is dropped.
+        for name, values in tensors.items():
+            self._write(name, values)
+        request = training_pb2.ResetOptimizerStateRequest(
+            resident=reference(self), steps=steps, keep=tensors
+        )
         self._transport.unary(
             "ResetOptimizerState", request, training_pb2.ResetOptimizerStateResponse
         )
-        for name, values in tensors.items():
-            self._write(name, values)
 
     def leave_group(self) -> None:
         """Freezes it, and frees its gradients and optimizer state."""

@@ -14,8 +14,8 @@ from lossd._calls import Call, OnMismatch, Result
 from lossd._client import Client
 from lossd._placed import Placed, on
 from lossd._resident import Resident
+from lossd.torch._ddp import ddp_syncs
 from lossd.torch._gradient import Stage
-from lossd.torch._no_sync import ddp_syncs
 from lossd.torch._parameter import RemoteParameter, RemoteTensor
 from lossd.torch._state import get_client
 from lossd.torch._tensors import eagerly, to_torch
@@ -190,6 +190,11 @@ def call_all(calls: Sequence[Call], pool: str | None = None) -> tuple[torch.Tens
     needs_grad = [s for s, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
     local = {slot: t for slot, t in tensors.items() if not isinstance(t, RemoteTensor)}
     trained = {s: t for s in needs_grad if isinstance(t := tensors[s], RemoteParameter)}
+    if strays := [tensors[s] for s in needs_grad if s not in local and s not in trained]:
+        raise RuntimeError(
+            f"{strays[0]} is a detached copy of a remote parameter, and cannot be trained. To tie "
+            "two weights, assign the parameter itself, as in head.weight = table.weight."
+        )
     trainees = {p._trainee for p in trained.values() if p._trainee is not None}
     for trainee in trainees:
         trainee.enrol()

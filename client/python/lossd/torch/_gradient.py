@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lossd.torch._tensors import CONVERSIONS, is_harmless, name_of, unguarded
+from lossd.torch._tensors import CONVERSIONS, anchor, is_harmless, name_of, unguarded
 
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 _CHECKS = {"isfinite", "isinf", "isnan"}
@@ -32,17 +32,19 @@ class RemoteGradient(torch.Tensor):
     owner: str
     stage: Stage
     cleared: bool
+    was_scaled: bool
     _norm_and_scale: torch.Tensor
 
-    def __new__(
-        cls, owner: str, device: torch.device, stage: Stage, norm: float = 0
-    ) -> RemoteGradient:
-        # Autograd and DDP work on this zero, and never see the norm.
-        zero = torch.zeros(1, dtype=torch.float32, device=device)
-        self = torch.Tensor._make_subclass(cls, zero)
-        self.owner, self.stage, self.cleared = owner, stage, False
-        self._norm_and_scale = zero.new_tensor([norm, 1])
+    def __new__(cls, owner: str, device: torch.device) -> RemoteGradient:
+        self = torch.Tensor._make_subclass(cls, anchor(device))
+        self.owner = owner
+        self.renew(Stage.DROPPED)
         return self
+
+    def renew(self, stage: Stage, norm: float = 0) -> None:
+        """In place, for whoever has kept it."""
+        self.stage, self.cleared, self.was_scaled = stage, False, False
+        self._norm_and_scale = torch.tensor([norm, 1], dtype=torch.float32, device=self.device)
 
     @property
     def scale(self) -> float:
@@ -52,9 +54,9 @@ class RemoteGradient(torch.Tensor):
     def check_kept(self) -> None:
         if self.stage is Stage.DROPPED and not self.cleared:
             raise RuntimeError(
-                f"The gradient of {self.owner} was not kept, because no optimizer of "
-                "lossd.torch.optim had it during backward(). Give it to one before backward(), or "
-                "freeze it with requires_grad_(False)."
+                f"The gradient of {self.owner} was not kept, because it came before the parameter's "
+                "optimizer of lossd.torch.optim. Make that before backward(), call zero_grad(), or "
+                "freeze the parameter with requires_grad_(False)."
             )
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -89,6 +91,7 @@ class RemoteGradient(torch.Tensor):
         for gradient in ours:
             gradient.cleared |= is_zeroing
             gradient._check_known()
+            gradient.was_scaled |= is_scaling
         count = 1 if is_reading else 2
         plain = [t._norm_and_scale[:count] if isinstance(t, cls) else t for t in tensors]
         result = func(plain if is_list else plain[0], *rest, **kwargs)

@@ -9,9 +9,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lossd._resident import Resident
+from lossd.torch._ddp import watch_ddp
 from lossd.torch._gradient import RemoteGradient
-from lossd.torch._no_sync import watch_ddp
-from lossd.torch._tensors import CONVERSIONS, is_harmless, name_of, to_torch, unguarded
+from lossd.torch._tensors import CONVERSIONS, anchor, is_harmless, name_of, to_torch, unguarded
 
 if TYPE_CHECKING:
     from lossd.torch._trainee import Trainee
@@ -28,9 +28,11 @@ class RemoteTensor(torch.Tensor):
     """
 
     resident: Resident
+    # What `.grad` gives. Autograd and DDP keep a zero of their own, and may replace it.
+    _gradient: RemoteGradient | None = None
 
     def __new__(cls, resident: Resident, device: torch.device | None = None) -> RemoteTensor:
-        self = torch.Tensor._make_subclass(cls, torch.zeros(1, dtype=torch.float32, device=device))
+        self = torch.Tensor._make_subclass(cls, anchor(device))
         self.resident = resident
         return self
 
@@ -64,6 +66,12 @@ class RemoteTensor(torch.Tensor):
         if isinstance(self, RemoteTensor):
             if name in _LAYOUT:
                 return func(self._empty(self.resident.shape, "meta"), *rest, **kwargs)
+            if name == ".grad" and self._gradient is not None:
+                return self._gradient
+            if name == ".grad=" and rest[0] is None:
+                self._gradient = None
+            elif name == ".grad=" and rest[0] is self._gradient:
+                return None
             if name in (".data", "detach"):
                 return RemoteTensor(self.resident, self.device)
             if name in CONVERSIONS:
@@ -95,7 +103,7 @@ class RemoteTensor(torch.Tensor):
 
     def _may_be_set(self, name: str, value: object = None) -> bool:
         if name == ".grad=":
-            return value is None or isinstance(value, RemoteGradient)
+            return value is None
         is_own = isinstance(value, RemoteTensor) and value.resident is self.resident
         return name == ".data=" and is_own
 

@@ -26,6 +26,11 @@ def eagerly(function: F) -> F:
     return cast(F, disable(function))
 
 
+def anchor(device: torch.device | None) -> torch.Tensor:
+    """What a remote tensor is made of. It is NaN, so that a copy past the guards shows."""
+    return torch.full((1,), torch.nan, dtype=torch.float32, device=device)
+
+
 def unguarded() -> AbstractContextManager[None]:
     """Inside, a subclass of Tensor acts as the plain tensor that it is made of."""
     return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-untyped-call, no-any-return]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +14,10 @@ import torch.distributed as dist
 
 from lossd._calls import Call, Result
 from lossd._group import Group
+from lossd.torch._ddp import take_first_ranks
 from lossd.torch._gradient import RemoteGradient, Stage
 from lossd.torch._parameter import RemoteParameter
+from lossd.torch._state_dict import load_optimizer_state, optimizer_state
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,10 @@ class Ranks:
 
 
 def note_gradient(parameter: RemoteParameter, stage: Stage, norm: float = 0) -> RemoteGradient:
-    gradient = RemoteGradient(_describe(parameter), parameter.device, stage, norm)
-    parameter.grad = gradient
-    return gradient
+    if parameter._gradient is None:
+        parameter._gradient = RemoteGradient(_describe(parameter), parameter.device)
+    parameter._gradient.renew(stage, norm)
+    return parameter._gradient
 
 
 class Trainee:
@@ -50,6 +55,7 @@ class Trainee:
         self._timeout = timeout
         self._parameters: list[RemoteParameter] = []
         self._joined: dict[str, RemoteParameter] = {}
+        self._waiting_state: dict[str, Mapping[str, Any]] = {}  # Loaded while it was frozen.
         self._gradients: dict[str, RemoteGradient] = {}  # What the server holds, or has applied.
         self._lock = threading.RLock()  # Autograd has a thread for each device.
 
@@ -64,6 +70,8 @@ class Trainee:
         self._share([parameter for parameter in parameters if parameter.resident.leased])
         for parameter in parameters:
             parameter._trainee = self
+            if parameter._gradient is not None:
+                parameter._gradient.stage = Stage.DROPPED
         self._parameters += parameters
         self.enrol()
 
@@ -91,6 +99,19 @@ class Trainee:
             timeout=self._timeout,
         )
         self._joined |= new
+        for name in new.keys() & self._waiting_state.keys():
+            load_optimizer_state(new[name], self._waiting_state.pop(name))
+
+    def state_of(self, parameter: RemoteParameter) -> dict[str, Any]:
+        if self.trains(parameter):
+            return optimizer_state(parameter)
+        return dict(self._waiting_state.get(parameter.resident.name, {}))
+
+    def load_state(self, parameter: RemoteParameter, saved: Mapping[str, Any]) -> None:
+        if self.trains(parameter):
+            load_optimizer_state(parameter, saved)
+        else:
+            self._waiting_state[parameter.resident.name] = copy.deepcopy(saved)
 
     def trains(self, parameter: RemoteParameter) -> bool:
         return self._joined.get(parameter.resident.name) is parameter
@@ -102,7 +123,7 @@ class Trainee:
         assert self.group is not None
         with self._lock:
             self._check_unapplied()
-            if scaled := [g.owner for g in self._gradients.values() if g.scale != 1]:
+            if scaled := [g.owner for g in self._gradients.values() if g.was_scaled]:
                 raise RuntimeError(
                     f"The gradient of {scaled[0]} was scaled or clipped, and cannot grow after "
                     "that. Scale or clip it once, after the last backward() before step()."
@@ -131,6 +152,11 @@ class Trainee:
             )
         self._check_unapplied()
         scales = {name: gradient.scale for name, gradient in self._gradients.items()}
+        if not all(map(math.isfinite, scales.values())):
+            raise RuntimeError(
+                "The gradients were scaled by NaN or infinity, as clipping does when one is not "
+                "finite. No weight has changed: call zero_grad(), and skip this step."
+            )
         self.group.step(
             {name: {**options[p], "scale": scales.get(name, 1)} for name, p in self._joined.items()}
         )
@@ -140,8 +166,8 @@ class Trainee:
     def _check_unapplied(self) -> None:
         self._drop_cleared()
         for parameter in self._joined.values():
-            if isinstance(gradient := parameter.grad, RemoteGradient):
-                gradient.check_kept()
+            if parameter._gradient is not None:
+                parameter._gradient.check_kept()
         if applied := [g.owner for g in self._gradients.values() if g.stage is Stage.APPLIED]:
             raise RuntimeError(
                 f"step() has used up the gradient of {applied[0]}. Call zero_grad() before the "
@@ -153,7 +179,7 @@ class Trainee:
         cleared = [
             name
             for name, gradient in self._gradients.items()
-            if gradient.cleared or self._joined[name].grad is None
+            if gradient.cleared or self._joined[name]._gradient is not gradient
         ]
         held = [name for name in cleared if self._gradients[name].stage is not Stage.APPLIED]
         if self.group is not None:
@@ -173,35 +199,24 @@ class Trainee:
         if self._ranks.rank == 0:
             for parameter in unnamed:
                 parameter.resident.leave_group()
-        if self._ranks.count == 1:
-            return
-        shared: list[Any] = [[parameter.resident.name for parameter in unnamed]]
-        dist.broadcast_object_list(shared, src=0)
-        for parameter, name in zip(unnamed, shared[0], strict=True):
-            own = parameter.resident
-            if name == own.name:
-                continue
-            first = own._client.get(name)
-            if (first.shape, first.dtype) != (own.shape, own.dtype):
-                raise ValueError(f"This rank has {own} where rank 0 has {first}.")
-            parameter.resident = first
+        if self._ranks.count > 1:
+            take_first_ranks(unnamed)
 
 
-_due: list[Trainee] = []
+# The callbacks of one backward() run in turn, on one thread.
+_due = threading.local()
 
 
 def meet_after_backward(trainee: Trainee) -> None:
-    """Runs its barrier when this backward() ends, after DDP has finished with the `.grad`s."""
+    """Runs its barrier when this backward() ends: after DDP's, and in one order on every rank."""
     engine: Any = torch.autograd.Variable._execution_engine
 
     def meet_all() -> None:
-        due, _due[:] = set(_due), []
-        # In the same order on every rank.
-        for each in sorted(due, key=lambda t: min(t._joined)):
+        for each in sorted(vars(_due).pop("trainees", ()), key=lambda t: min(t._joined)):
             each.meet()
 
     def queue_last() -> None:
-        _due.append(trainee)
+        vars(_due).setdefault("trainees", set()).add(trainee)
         engine.queue_callback(meet_all)
 
     engine.queue_callback(queue_last)

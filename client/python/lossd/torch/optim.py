@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 import torch
 
 from lossd.torch._parameter import RemoteParameter
-from lossd.torch._state_dict import load_optimizer_state, optimizer_state
 from lossd.torch._tensors import eagerly
 from lossd.torch._trainee import Ranks, Trainee
 
@@ -53,7 +52,7 @@ class _Optimizer(torch.optim.Optimizer):
 
     @property
     def steps(self) -> int:
-        """Those that the remote parameters have taken, also before a restart: where to resume."""
+        """Those of its group on the server, which checkpoints keep and a state_dict does not."""
         return 0 if self._trainee.group is None else self._trainee.group.steps
 
     @contextmanager
@@ -89,7 +88,7 @@ class _Optimizer(torch.optim.Optimizer):
         """In PyTorch's own form, with the server's part downloaded."""
         saved = super().state_dict()
         for index, parameter in self._numbered(saved):
-            if self._trainee.trains(parameter) and (state := optimizer_state(parameter)):
+            if state := self._trainee.state_of(parameter):
                 saved["state"][index] = state
                 if self._kind == "sgd":
                     state.pop("step", None)  # PyTorch's has none.
@@ -101,8 +100,7 @@ class _Optimizer(torch.optim.Optimizer):
         super().load_state_dict(state_dict | {"state": local})
         self._trainee.enrol()
         for index, parameter in remote.items():
-            if self._trainee.trains(parameter):
-                load_optimizer_state(parameter, state_dict["state"].get(index, {}))
+            self._trainee.load_state(parameter, state_dict["state"].get(index, {}))
 
     def _numbered(self, saved: dict[str, Any]) -> Iterator[tuple[int, RemoteParameter]]:
         for own, other in zip(self.param_groups, saved["param_groups"], strict=False):

@@ -88,7 +88,9 @@ Global___SaveCheckpointResponse: _TypeAlias = SaveCheckpointResponse  # noqa: Y0
 
 @_typing.final
 class RestoreCheckpointRequest(_message.Message):
-    """Replaces the residents whose names the checkpoint has, with new incarnations. Others stay."""
+    """Replaces the residents whose names the checkpoint has, with new incarnations. Others stay.
+    Unless it is the newest, the result is then saved as "auto".
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -413,25 +413,31 @@ Global___StepResponse: _TypeAlias = StepResponse  # noqa: Y015
 
 @_typing.final
 class ResetOptimizerStateRequest(_message.Message):
-    """Frees a parameter's optimizer state. Overwrite its tensors afterwards to load one."""
+    """Frees a parameter's optimizer state. To load one, overwrite its tensors first, and keep them."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     RESIDENT_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """The updates that it is to have had."""
     @_builtins.property
     def resident(self) -> _residents_pb2.ResidentRef: ...
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tensors that stay."""
+
     def __init__(
         self,
         *,
         resident: _residents_pb2.ResidentRef | None = ...,
         steps: _builtins.int = ...,
+        keep: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "resident", b"resident", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
