@@ -8,6 +8,6 @@ target_link_libraries(lossd_common PUBLIC absl::strings absl::str_format)
 add_library(lossd_files STATIC files.cc npy.cc safetensors.cc)
 target_link_libraries(lossd_files PUBLIC lossd_common PRIVATE nlohmann_json::nlohmann_json)
 
-add_library(lossd_flags STATIC flags.cc)
+add_library(lossd_flags STATIC flags.cc secrets.cc)
 target_compile_definitions(lossd_flags PUBLIC LOSSD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lossd_flags PUBLIC lossd_common absl::flags absl::flags_parse)

@@ -88,21 +88,23 @@ target_link_libraries(lossd_engine PUBLIC lossd_training)
 add_library(lossd_rpc STATIC
   rpc/checkpoint_service.cc
   rpc/chunks.cc
+  rpc/credentials.cc
   rpc/decode.cc
   rpc/encode.cc
   rpc/lease_stream.cc
   rpc/server.cc
   rpc/service.cc
+  rpc/stall_watch.cc
   rpc/status.cc
   rpc/tensor_streams.cc
   rpc/training_service.cc)
 target_compile_definitions(lossd_rpc PRIVATE LOSSD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lossd_rpc
   PUBLIC lossd_checkpoints lossd_engine
-  PRIVATE lossd_wire gRPC::grpc++_reflection)
+  PRIVATE lossd_wire gRPC::grpc++_reflection OpenSSL::Crypto spdlog::spdlog)
 
-add_executable(lossd device_flags.cc machine.cc main.cc storage_flags.cc)
+add_executable(lossd device_flags.cc listen_flags.cc machine.cc main.cc storage_flags.cc)
 set_property(TARGET lossd PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
-target_link_libraries(lossd PRIVATE lossd_flags lossd_gpus lossd_rpc spdlog::spdlog)
+target_link_libraries(lossd PRIVATE lossd_flags lossd_gpus lossd_rpc OpenSSL::Crypto spdlog::spdlog)
 # Only reflection uses the service's descriptor, so the linker would drop it.
 set_property(TARGET lossd PROPERTY LINK_LIBRARY_OVERRIDE_lossd_proto WHOLE_ARCHIVE)

@@ -12,12 +12,16 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/device_flags.h"
+#include "server/durations.h"
+#include "server/listen_flags.h"
 #include "server/ops/options.h"
 #include "server/rpc/server.h"
 #include "server/storage_flags.h"
 
-ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
-          "HOST:PORT, where port 0 picks one, or unix:PATH.");
+ABSL_FLAG(int, max_queued_calls, lossd::server::kDefaultMaxQueuedCalls,
+          "A device that has this many calls open refuses further requests as OVERLOADED.");
+ABSL_FLAG(absl::Duration, shutdown_delay, absl::ZeroDuration(),
+          "How long it goes on serving after SIGTERM, as not ready, so that balancers can notice.");
 ABSL_FLAG(absl::Duration, lease_grace, absl::Seconds(10),
           "How long unnamed tensors outlive their client's connection.");
 ABSL_FLAG(absl::Duration, failure_grace, absl::Seconds(5),
@@ -48,8 +52,8 @@ class StopSignals {
   }
 
   // Returns whether one came in time.
-  bool Await(absl::Duration longest) const {
-    const timespec timeout = absl::ToTimespec(longest);
+  bool Await(std::chrono::milliseconds longest) const {
+    const timespec timeout = absl::ToTimespec(absl::FromChrono(longest));
     const int received = sigtimedwait(&signals_, nullptr, &timeout);
     if (received > 0) spdlog::info("stopping on {}", received == SIGINT ? "SIGINT" : "SIGTERM");
     return received > 0;
@@ -59,58 +63,80 @@ class StopSignals {
   sigset_t signals_;
 };
 
-Result<absl::Duration> Grace(const char* flag, absl::Duration grace, bool may_be_zero) {
-  const bool long_enough =
-      may_be_zero ? grace >= absl::ZeroDuration() : grace > absl::ZeroDuration();
-  if (long_enough && grace <= absl::Hours(24)) return grace;
-  return BadOption(flag, absl::FormatDuration(grace),
-                   may_be_zero ? "from 0 to 24h" : "above 0 and at most 24h",
-                   "write it like 30s or 5m.");
-}
-
 Status Health(const Pools& pools) {
   for (const Device* device : pools.all().devices) LOSSD_RETURN_IF_ERROR(device->Health());
   return Ok{};
 }
 
 // A GPU that has hung would keep the process from ending, and so from being restarted.
-void ExitAfter(std::chrono::seconds wait) {
-  std::thread([wait] {
-    std::this_thread::sleep_for(wait);
-    std::cerr << "A device's call has not ended, so lossd exits without it.\n";
-    std::_Exit(EXIT_FAILURE);
-  }).detach();
+class Watchdog {
+ public:
+  // Replaces the earlier deadline.
+  void ExitAfter(std::chrono::seconds wait) {
+    std::thread([wait, turn = turn_, own = ++*turn_] {
+      std::this_thread::sleep_for(wait);
+      if (*turn != own) return;
+      std::cerr << "A device's call has not ended, so lossd exits without it.\n";
+      std::_Exit(EXIT_FAILURE);
+    }).detach();
+  }
+
+ private:
+  const std::shared_ptr<std::atomic<int>> turn_ = std::make_shared<std::atomic<int>>(0);
+};
+
+Status Close(std::unique_ptr<Server> server, Checkpoints* checkpoints) {
+  server.reset();
+  return checkpoints != nullptr ? checkpoints->Close() : Ok{};
+}
+
+// The checkpoint works only if no resident was on the failed device alone.
+Status CloseAfterFailure(std::unique_ptr<Server> server, Checkpoints* checkpoints) {
+  constexpr auto kMoment = std::chrono::seconds(5);
+  Watchdog watchdog;
+  watchdog.ExitAfter(kDrainTime + kMoment);
+  server.reset();
+  watchdog.ExitAfter(std::chrono::minutes(30));
+  Status saved = Close(nullptr, checkpoints);
+  watchdog.ExitAfter(kMoment);
+  return saved;
 }
 
 // Until a signal, or until a device fails: only a new process can use that again.
 Status Serve() {
   const StopSignals stop;
-  LOSSD_ASSIGN_OR_RETURN(const absl::Duration lease_grace,
-                         Grace("--lease_grace", absl::GetFlag(FLAGS_lease_grace), false));
-  LOSSD_ASSIGN_OR_RETURN(const absl::Duration failure_grace,
-                         Grace("--failure_grace", absl::GetFlag(FLAGS_failure_grace), true));
+  LOSSD_ASSIGN_OR_RETURN(const auto lease_grace, DurationOf(FLAGS_lease_grace, Zero::kRefused));
+  LOSSD_ASSIGN_OR_RETURN(const auto failure_grace, DurationOf(FLAGS_failure_grace, Zero::kAllowed));
+  LOSSD_ASSIGN_OR_RETURN(const auto delay, DurationOf(FLAGS_shutdown_delay, Zero::kAllowed));
+  LOSSD_ASSIGN_OR_RETURN(const ListenOptions listen, ListenOptionsFromFlags());
+  const int max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls);
+  if (max_queued_calls < 1) {
+    return BadOption("--max_queued_calls", std::to_string(max_queued_calls), "at least 1",
+                     "raise it.");
+  }
   LOSSD_ASSIGN_OR_RETURN(const Pools pools, PoolsFromFlags());
   LogLayout(pools);
-  Store store(absl::ToChronoMilliseconds(lease_grace));
+  Store store(lease_grace);
   Trainer trainer(store);
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
   LOSSD_ASSIGN_OR_RETURN(const auto checkpoints, StorageFromFlags(pools, store, trainer));
-  LOSSD_ASSIGN_OR_RETURN(auto server, Server::Start({pools, store, trainer}, checkpoints.get(),
-                                                    absl::GetFlag(FLAGS_listen)));
+  LOSSD_ASSIGN_OR_RETURN(auto server, Server::Start({pools, store, trainer, max_queued_calls},
+                                                    checkpoints.get(), listen));
   std::cout << "listening on " << server->address() << '\n' << std::flush;
 
   bool stopped = false;
-  while (!stopped && Health(pools).ok()) stopped = stop.Await(absl::Milliseconds(100));
-  if (!stopped) {
-    server->ReportUnhealthy();
+  while (!stopped && Health(pools).ok()) stopped = stop.Await(std::chrono::milliseconds(100));
+  server->ReportUnhealthy();
+  if (stopped) {
+    stop.Await(delay);  // A second signal cuts it short.
+    LOSSD_RETURN_IF_ERROR(Close(std::move(server), checkpoints.get()));
+  } else {
     spdlog::warn("{} Health is NOT_SERVING, and the server stops in {}.",
-                 Health(pools).error().violations[0].message, absl::FormatDuration(failure_grace));
+                 Health(pools).error().violations[0].message,
+                 absl::FormatDuration(absl::FromChrono(failure_grace)));
     stop.Await(failure_grace);
-    ExitAfter(kDrainTime + std::chrono::seconds(5));
+    LOSSD_RETURN_IF_ERROR(CloseAfterFailure(std::move(server), checkpoints.get()));
   }
-  server.reset();
-  // After a failure, it works only if no resident was on that device alone.
-  if (checkpoints != nullptr) LOSSD_RETURN_IF_ERROR(checkpoints->Close());
   return Health(pools);
 }
 

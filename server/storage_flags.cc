@@ -4,6 +4,7 @@
 #include "absl/time/time.h"
 #include "common/macros.h"
 #include "server/checkpoints/loading.h"
+#include "server/durations.h"
 
 ABSL_FLAG(
     std::string, data_dir, "",
@@ -18,18 +19,14 @@ namespace lossd::server {
 
 Result<std::unique_ptr<Checkpoints>> StorageFromFlags(const Pools& pools, Store& store,
                                                       Trainer& trainer) {
-  const absl::Duration interval = absl::GetFlag(FLAGS_checkpoint_interval);
-  if (interval < absl::ZeroDuration() || interval > absl::Hours(24 * 365)) {
-    return BadOption("--checkpoint_interval", absl::FormatDuration(interval), "from 0 to a year",
-                     "write it like 30s or 5m.");
-  }
+  LOSSD_ASSIGN_OR_RETURN(const auto interval,
+                         DurationOf(FLAGS_checkpoint_interval, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(const Pool* const pool, pools.FindPool(absl::GetFlag(FLAGS_load_pool)));
   for (const std::string& source : absl::GetFlag(FLAGS_load))
     LOSSD_RETURN_IF_ERROR(LoadReadOnly(pools, store, source, pool));
   const std::string folder = absl::GetFlag(FLAGS_data_dir);
   if (folder.empty()) return std::unique_ptr<Checkpoints>();
-  return Checkpoints::Open(pools, store, trainer, folder,
-                           absl::ToChronoMilliseconds(absl::Ceil(interval, absl::Milliseconds(1))));
+  return Checkpoints::Open(pools, store, trainer, folder, interval);
 }
 
 }  // namespace lossd::server

@@ -8,9 +8,20 @@
 #include "client/cli/output.h"
 #include "client/cli/words.h"
 #include "common/flags.h"
+#include "common/macros.h"
+#include "common/secrets.h"
 #include "common/text.h"
 
 ABSL_FLAG(std::string, server, "127.0.0.1:50051", "The server's HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, token_file, "",
+          "A file with the server's token. Without it, LOSSD_TOKEN is used if set.");
+ABSL_FLAG(bool, tls, false, "Use TLS, as any of the --tls_ flags also does.");
+ABSL_FLAG(std::string, tls_ca, "",
+          "The authority that signed the server's certificate, if no public one did.");
+ABSL_FLAG(std::string, tls_cert, "", "This client's certificate, if the server asks for one.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key.");
+ABSL_FLAG(std::string, tls_server_name, "",
+          "The name in the server's certificate, if not --server's.");
 ABSL_FLAG(std::string, pool, "", "Pins the request to a pool.");
 ABSL_FLAG(absl::Duration, timeout, absl::InfiniteDuration(), "For each request, such as 30s.");
 ABSL_FLAG(std::string, device, "", "put, create, compute: the device, such as cpu:1.");
@@ -87,12 +98,25 @@ Flags ReadFlags() {
           .markdown = absl::GetFlag(FLAGS_markdown)};
 }
 
-Client Connect() {
+Result<std::optional<Tls>> TlsFromFlags() {
+  Tls tls = {.server_name = absl::GetFlag(FLAGS_tls_server_name)};
+  LOSSD_ASSIGN_OR_RETURN(tls.ca, ReadFlagFile("--tls_ca", absl::GetFlag(FLAGS_tls_ca)));
+  LOSSD_ASSIGN_OR_RETURN(tls.cert, ReadFlagFile("--tls_cert", absl::GetFlag(FLAGS_tls_cert)));
+  LOSSD_ASSIGN_OR_RETURN(tls.key, ReadFlagFile("--tls_key", absl::GetFlag(FLAGS_tls_key)));
+  if (tls.cert.empty() != tls.key.empty())
+    return UsageError("only one of --tls_cert and --tls_key is given.", "give both, or neither.");
+  const bool is_on = absl::GetFlag(FLAGS_tls) || !(tls.ca + tls.cert + tls.server_name).empty();
+  return is_on ? std::optional(tls) : std::nullopt;
+}
+
+Result<Client> Connect() {
   ClientOptions options = {.pool = absl::GetFlag(FLAGS_pool), .on_progress = ProgressPrinter()};
   if (const absl::Duration timeout = absl::GetFlag(FLAGS_timeout);
       timeout != absl::InfiniteDuration()) {
     options.timeout = absl::ToChronoMilliseconds(timeout);
   }
+  LOSSD_ASSIGN_OR_RETURN(options.token, ReadToken(absl::GetFlag(FLAGS_token_file)));
+  LOSSD_ASSIGN_OR_RETURN(options.tls, TlsFromFlags());
   return Client(absl::GetFlag(FLAGS_server), std::move(options));
 }
 
@@ -105,7 +129,7 @@ Status Run(const std::string& name, const std::vector<std::string>& words) {
       return UsageError(name + " got the wrong number of words.",
                         absl::StrFormat("write lossctl %s %s", name, command.words));
     }
-    Client client = Connect();
+    LOSSD_ASSIGN_OR_RETURN(Client client, Connect());
     return command.run({client, words, ReadFlags()});
   }
   return UsageError("there is no command " + Quote(name) + ".", SuggestName(name, names));

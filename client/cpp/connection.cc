@@ -16,22 +16,24 @@ constexpr std::array kCodeNames = {
     "ABORTED",   "OUT_OF_RANGE",   "UNIMPLEMENTED",     "INTERNAL",           "UNAVAILABLE",
     "DATA_LOSS", "UNAUTHENTICATED"};
 
-Connection::Stubs MakeStubs(const std::string& address) {
+Connection::Stubs MakeStubs(const std::string& address, const std::optional<Tls>& tls) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   // Notices a server whose machine has gone, and finds one that is back within a second.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
-  const auto channel =
-      grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  if (tls && !tls->server_name.empty()) arguments.SetSslTargetNameOverride(tls->server_name);
+  const auto credentials = tls ? grpc::SslCredentials({tls->ca, tls->key, tls->cert})
+                               : grpc::InsecureChannelCredentials();
+  const auto channel = grpc::CreateCustomChannel(address, credentials, arguments);
   return {v1::LossdService::NewStub(channel), v1::CheckpointService::NewStub(channel)};
 }
 
 }  // namespace
 
 Connection::Connection(const std::string& address, ClientOptions options)
-    : address_(address), options_(std::move(options)), stubs_(MakeStubs(address)) {}
+    : address_(address), options_(std::move(options)), stubs_(MakeStubs(address, options_.tls)) {}
 
 void Connection::Prepare(grpc::ClientContext& context, bool with_deadline) const {
   if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
@@ -53,7 +55,8 @@ Status Connection::ToStatus(const grpc::Status& status) const {
   Violation violation = {
       .reason = code < kCodeNames.size() ? kCodeNames[code] : "UNKNOWN",
       .message = "the request to " + address_ + " failed: " + status.error_message()};
-  if (code == grpc::UNAVAILABLE) violation.fix = "check that lossd is listening on that address.";
+  if (code == grpc::UNAVAILABLE)
+    violation.fix = "check that lossd is listening on that address, with the same use of TLS.";
   if (code == grpc::DEADLINE_EXCEEDED) violation.fix = "raise the timeout, or send less at once.";
   return violation;
 }

@@ -75,8 +75,8 @@ Result<Checkpoint> Checkpoints::RestoreNow(const std::string& name) {
 
 // A start restores the newest, so after a crash that must not be what was rolled back.
 Result<Checkpoint> Checkpoints::RollBack(const std::string& name) {
-  LOSSD_ASSIGN_OR_RETURN(const Checkpoint newest, folder_->Find(""));
   LOSSD_ASSIGN_OR_RETURN(Checkpoint restored, RestoreNow(name));
+  LOSSD_ASSIGN_OR_RETURN(const Checkpoint newest, folder_->Find(""));
   if (restored.folder == newest.folder) return restored;
   const Result<Checkpoint> saved = SaveNow(kAutomatic);
   if (saved.ok()) return restored;

@@ -87,6 +87,19 @@ Error Refusal(Error refused, const std::vector<Need>& needs) {
 
 }  // namespace
 
+Status CheckQueues(const std::vector<CheckedCall>& calls, int limit) {
+  std::map<const Device*, int> own;
+  for (const CheckedCall& call : calls) ++own[call.device];
+  for (const auto& [device, count] : own) {
+    if (device->active_calls() - count < limit) continue;
+    return Violation{.reason = reason::kOverloaded,
+                     .message = absl::StrCat(device->name(),
+                                             " has the most calls open that it may: ", limit, "."),
+                     .fix = "try again shortly, or raise the server's --max_queued_calls."};
+  }
+  return Ok{};
+}
+
 Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes) {
   LOSSD_RETURN_IF_ERROR(CheckResultBytes(calls, max_result_bytes));
   std::map<Device*, std::vector<Need>> needs_by_device;

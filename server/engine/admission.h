@@ -7,6 +7,9 @@
 
 namespace lossd::server {
 
+// Refuses placed calls whose device has `limit` calls of other requests open.
+Status CheckQueues(const std::vector<CheckedCall>& calls, int limit);
+
 // Gives placed calls all the memory that they will use: inputs, results and workspace. Nothing is
 // allocated unless every device's budget has room. Inline bytes are uploaded.
 Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes);

@@ -161,6 +161,7 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
   if (!error.violations.empty()) return error;
 
   LOSSD_RETURN_IF_ERROR(PlaceCalls(engine.pools, *pool, *default_device, calls));
+  LOSSD_RETURN_IF_ERROR(CheckQueues(calls, engine.max_queued_calls));
   LOSSD_RETURN_IF_ERROR(Admit(calls, request.max_result_bytes));
   return Computation(engine, std::move(calls), request.ticket);
 }

@@ -15,11 +15,14 @@
 
 namespace lossd::server {
 
+inline constexpr int kDefaultMaxQueuedCalls = 1024;
+
 // What a request is served from.
 struct Engine {
   const Pools& pools;
   Store& store;
   Trainer& trainer;
+  int max_queued_calls = kDefaultMaxQueuedCalls;  // For each device.
 };
 
 // Nothing in it has been checked; not even `dtype` need be a type.

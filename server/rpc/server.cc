@@ -46,10 +46,12 @@ bool HasPort(const std::string& address) {
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(const Engine& engine, Checkpoints* checkpoints)
+  GrpcServer(const Engine& engine, Checkpoints* checkpoints,
+             StallWatch::Clock::duration stall_timeout)
       : trainer_(engine.trainer),
+        stalls_(stall_timeout),
         lease_streams_(engine.store.leases()),
-        services_{MakeService(engine, lease_streams_), MakeTrainingService(engine.trainer),
+        services_{MakeService(engine, lease_streams_, stalls_), MakeTrainingService(engine.trainer),
                   MakeCheckpointService(checkpoints)} {}
 
   ~GrpcServer() override {
@@ -60,13 +62,13 @@ class GrpcServer final : public Server {
     server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
   }
 
-  bool Listen(const std::string& address) {
+  bool Listen(const std::string& address, const Security& security) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     Configure(builder);
     int port = 0;
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+    builder.AddListeningPort(address, MakeCredentials(security), &port);
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return false;
@@ -84,6 +86,7 @@ class GrpcServer final : public Server {
 
  private:
   Trainer& trainer_;
+  StallWatch stalls_;
   LeaseStreams lease_streams_;
   const std::unique_ptr<grpc::Service> services_[3];
   std::unique_ptr<grpc::Server> server_;
@@ -93,9 +96,10 @@ class GrpcServer final : public Server {
 }  // namespace
 
 Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, Checkpoints* checkpoints,
-                                              const std::string& address) {
-  auto server = std::make_unique<GrpcServer>(engine, checkpoints);
-  if ((IsUnix(address) || HasPort(address)) && server->Listen(address)) {
+                                              const ListenOptions& options) {
+  const std::string& address = options.address;
+  auto server = std::make_unique<GrpcServer>(engine, checkpoints, options.stall_timeout);
+  if ((IsUnix(address) || HasPort(address)) && server->Listen(address, options.security)) {
     return std::unique_ptr<Server>(std::move(server));
   }
   return Violation{

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "server/engine/request.h"
+#include "server/rpc/credentials.h"
 
 namespace lossd::server {
 
@@ -14,13 +15,19 @@ class Checkpoints;
 // How long a server that stops waits for its open requests.
 inline constexpr auto kDrainTime = std::chrono::seconds(10);
 
+struct ListenOptions {
+  std::string address;  // HOST:PORT, where port 0 picks a free one, or unix:PATH.
+  Security security;
+  std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);
+};
+
 // Serves an engine over gRPC, with reflection and the standard health service. Destruction stops
 // it, after a wait for the calls that are running.
 class Server {
  public:
-  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH. `checkpoints` may be null.
+  // `checkpoints` may be null.
   static Result<std::unique_ptr<Server>> Start(const Engine& engine, Checkpoints* checkpoints,
-                                               const std::string& address);
+                                               const ListenOptions& options);
 
   virtual ~Server() = default;
 

@@ -134,8 +134,8 @@ void StartRead(const Engine& engine, const grpc::ByteBuffer& bytes, Respond resp
 
 class Service final : public ServiceBase {
  public:
-  Service(const Engine& engine, LeaseStreams& lease_streams)
-      : engine_(engine), lease_streams_(lease_streams) {}
+  Service(const Engine& engine, LeaseStreams& lease_streams, StallWatch& stalls)
+      : engine_(engine), lease_streams_(lease_streams), stalls_(stalls) {}
 
   Unary* Describe(Context* context, const v1::DescribeRequest* /*request*/,
                   v1::DescribeResponse* response) override {
@@ -159,7 +159,7 @@ class Service final : public ServiceBase {
   }
 
   RawBidiReactor* ComputeStream(Context* context) override {
-    return ServeExchange(*context, [this, context](const auto& bytes) {
+    return ServeExchange(*context, stalls_, [this, context](const auto& bytes) {
       return OpenCompute(engine_, context, bytes);
     });
   }
@@ -175,7 +175,8 @@ class Service final : public ServiceBase {
   }
 
   RawBidiReactor* PutTensorStream(Context* context) override {
-    return ServeExchange(*context, [this](const auto& bytes) { return OpenPut(engine_, bytes); });
+    return ServeExchange(*context, stalls_,
+                         [this](const auto& bytes) { return OpenPut(engine_, bytes); });
   }
 
   Unary* CreateTensor(Context* context, const v1::CreateTensorRequest* request,
@@ -197,8 +198,9 @@ class Service final : public ServiceBase {
     return Finish(context->DefaultReactor(), stored);
   }
 
-  RawWriteReactor* ReadTensor(Context* /*context*/, const grpc::ByteBuffer* request) override {
-    return SendReply([&](Respond respond) { StartRead(engine_, *request, std::move(respond)); });
+  RawWriteReactor* ReadTensor(Context* context, const grpc::ByteBuffer* request) override {
+    return SendReply(*context, stalls_,
+                     [&](Respond respond) { StartRead(engine_, *request, std::move(respond)); });
   }
 
   Unary* MoveTensor(Context* context, const v1::MoveTensorRequest* request,
@@ -251,12 +253,14 @@ class Service final : public ServiceBase {
  private:
   const Engine engine_;
   LeaseStreams& lease_streams_;
+  StallWatch& stalls_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeService(const Engine& engine, LeaseStreams& lease_streams) {
-  return std::make_unique<Service>(engine, lease_streams);
+std::unique_ptr<grpc::Service> MakeService(const Engine& engine, LeaseStreams& lease_streams,
+                                           StallWatch& stalls) {
+  return std::make_unique<Service>(engine, lease_streams, stalls);
 }
 
 }  // namespace lossd::server

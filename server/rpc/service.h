@@ -7,11 +7,13 @@
 
 #include "server/engine/request.h"
 #include "server/rpc/lease_stream.h"
+#include "server/rpc/stall_watch.h"
 
 namespace lossd::server {
 
 // lossd.v1.LossdService. No handler waits: work that takes time ends on a device's thread.
-std::unique_ptr<grpc::Service> MakeService(const Engine& engine, LeaseStreams& lease_streams);
+std::unique_ptr<grpc::Service> MakeService(const Engine& engine, LeaseStreams& lease_streams,
+                                           StallWatch& stalls);
 
 }  // namespace lossd::server
 

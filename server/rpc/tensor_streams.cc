@@ -57,6 +57,9 @@ class Receiver {
 template <class Reactor>
 class Sender : public Reactor {
  public:
+  Sender(grpc::CallbackServerContext& context, StallWatch& stalls)
+      : context_(context), stalls_(stalls) {}
+
   void Send(Result<Reply> reply) {
     if (!reply.ok()) return this->Finish(ToGrpcStatus(reply.error()));
     for (BufferPtr& buffer : reply->downloads) {
@@ -79,10 +82,19 @@ class Sender : public Reactor {
     Write(ChunkMessage(*std::move(chunk)));
   }
 
-  void OnDone() override { delete this; }
+  void OnDone() override {
+    StopWaiting();
+    delete this;
+  }
+
+ protected:
+  void WaitForClient() { stalls_.Restart(context_); }
+  void StopWaiting() { stalls_.Stop(context_); }
+  bool IsCancelled() const { return context_.IsCancelled(); }
 
  private:
   void Write(const grpc::ByteBuffer& message) {
+    WaitForClient();
     outgoing_ = message;
     if (downloads_.empty()) {
       this->StartWriteAndFinish(&outgoing_, grpc::WriteOptions(), grpc::Status::OK);
@@ -91,6 +103,8 @@ class Sender : public Reactor {
     }
   }
 
+  grpc::CallbackServerContext& context_;
+  StallWatch& stalls_;
   grpc::ByteBuffer outgoing_;
   std::deque<BufferPtr> downloads_;
   int64_t sent_ = 0;
@@ -99,18 +113,25 @@ class Sender : public Reactor {
 // Only one read, run or write is ever outstanding, so it needs no lock.
 class ExchangeReactor final : public Sender<RawBidiReactor> {
  public:
-  ExchangeReactor(const grpc::CallbackServerContext& context, OpenExchange open)
-      : context_(context), open_(std::move(open)) {
+  ExchangeReactor(grpc::CallbackServerContext& context, StallWatch& stalls, OpenExchange open)
+      : Sender(context, stalls), open_(std::move(open)) {
+    WaitForClient();
     StartRead(&incoming_);
   }
 
   void OnReadDone(bool ok) override {
+    bytes_this_wait_ += incoming_.Length();
+    if (!receiver_ || bytes_this_wait_ >= kLeastProgress) {
+      bytes_this_wait_ = 0;
+      WaitForClient();
+    }
     Status status = ok ? TakeMessage() : CheckComplete();
     incoming_.Clear();
     if (status.ok() && ok) return StartRead(&incoming_);
+    StopWaiting();
     receiver_.reset();
     auto run = std::exchange(run_, nullptr);
-    if (status.ok() && !context_.IsCancelled()) {
+    if (status.ok() && !IsCancelled()) {
       return run([this](Result<Reply> reply) { Send(std::move(reply)); });
     }
     run = nullptr;  // Frees the request's memory before the client hears back.
@@ -137,8 +158,11 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
     return receiver_ ? receiver_->CheckComplete() : BadFraming("the stream has no header");
   }
 
-  const grpc::CallbackServerContext& context_;
+  // So that a trickle of tiny chunks cannot hold memory for ever.
+  static constexpr size_t kLeastProgress = 64 << 10;
+
   OpenExchange open_;
+  size_t bytes_this_wait_ = 0;
   grpc::ByteBuffer incoming_;
   std::optional<Receiver> receiver_;  // From the header on.
   absl::AnyInvocable<void(Respond)> run_;
@@ -152,12 +176,14 @@ Violation BadFraming(const std::string& problem) {
           .fix = "send one header, then exactly the bytes of its streamed tensors, in chunks."};
 }
 
-RawBidiReactor* ServeExchange(const grpc::CallbackServerContext& context, OpenExchange open) {
-  return new ExchangeReactor(context, std::move(open));
+RawBidiReactor* ServeExchange(grpc::CallbackServerContext& context, StallWatch& stalls,
+                              OpenExchange open) {
+  return new ExchangeReactor(context, stalls, std::move(open));
 }
 
-RawWriteReactor* SendReply(absl::FunctionRef<void(Respond)> run) {
-  auto* const sender = new Sender<RawWriteReactor>;
+RawWriteReactor* SendReply(grpc::CallbackServerContext& context, StallWatch& stalls,
+                           absl::FunctionRef<void(Respond)> run) {
+  auto* const sender = new Sender<RawWriteReactor>(context, stalls);
   run([sender](Result<Reply> reply) { sender->Send(std::move(reply)); });
   return sender;
 }

@@ -11,6 +11,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "server/engine/request.h"
+#include "server/rpc/stall_watch.h"
 
 namespace lossd::server {
 
@@ -34,8 +35,10 @@ using RawBidiReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffe
 using RawWriteReactor = grpc::ServerWriteReactor<grpc::ByteBuffer>;
 
 // The reactors delete themselves.
-RawBidiReactor* ServeExchange(const grpc::CallbackServerContext& context, OpenExchange open);
-RawWriteReactor* SendReply(absl::FunctionRef<void(Respond)> run);
+RawBidiReactor* ServeExchange(grpc::CallbackServerContext& context, StallWatch& stalls,
+                              OpenExchange open);
+RawWriteReactor* SendReply(grpc::CallbackServerContext& context, StallWatch& stalls,
+                           absl::FunctionRef<void(Respond)> run);
 
 // The error for a message that is not what the RPC's framing calls for.
 Violation BadFraming(const std::string& problem);

@@ -33,7 +33,7 @@ class CppClient : public testing::Test {
   std::vector<float> values = std::vector<float>(750'000);
   server::TestEngine engine{server::OpaqueDevices(), "cpu:0,cpu:1", "second=cpu:1"};
   std::unique_ptr<server::Server> server =
-      *server::Server::Start(engine.engine(), nullptr, "127.0.0.1:0");
+      *server::Server::Start(engine.engine(), nullptr, {"127.0.0.1:0"});
   Client client{server->address()};
 };
 

@@ -19,6 +19,8 @@ LOSSD = BUILD / "bin/lossd"
 LOSSCTL = BUILD / "bin/lossctl"
 SIMULATOR = BUILD / "gpusim"
 
+os.environ.pop("LOSSD_TOKEN", None)  # Every server and client would take it.
+
 # With LOSSD_TEST_GPUS set to "simulated" or "real", the shared server's two devices are GPUs.
 # Beside a lone real one, the second is the CPU.
 GPUS = os.environ.get("LOSSD_TEST_GPUS", "")
@@ -70,6 +72,13 @@ class Server:
 
 
 FIRST, SECOND = two_devices()
+
+
+def refusal_to_start(*flags, **variables):
+    command, env = [LOSSD, "--listen=127.0.0.1:0", *flags], environment(**variables)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=env)
+    assert (done.returncode, done.stdout) == (1, ""), done.stderr
+    return done.stderr
 
 
 def bits(result):

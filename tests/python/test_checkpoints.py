@@ -10,7 +10,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import lossd
-from harness import LOSSCTL, LOSSD, ROOT, Server, environment, eventually, refused, run
+from harness import (
+    LOSSCTL,
+    ROOT,
+    Server,
+    eventually,
+    refusal_to_start,
+    refused,
+    run,
+)
 
 pytestmark = pytest.mark.once
 
@@ -50,13 +58,6 @@ def contents(client):
 
 def serve(folder, *flags, **keywords):
     return Server(f"--data_dir={folder}", "--devices=cpu:0,cpu:1", *flags, **keywords)
-
-
-def refusal_to_start(*flags):
-    command = [LOSSD, "--listen=127.0.0.1:0", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=30, env=environment())
-    assert done.returncode == 1, done.stderr
-    return done.stderr
 
 
 @pytest.fixture(scope="module")

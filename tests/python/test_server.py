@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness import BUILD, LOSSD, Server, environment, run
+from harness import BUILD, LOSSD, Server, refusal_to_start, run
 
 pytestmark = pytest.mark.once
 
@@ -21,6 +21,8 @@ pytestmark = pytest.mark.once
         ("--cpu_threads=-1", "--cpu_threads"),
         ("--memory_limit=lots", "256MiB"),
         ("--lease_grace=0", "--lease_grace"),
+        ("--stall_timeout=0", "--stall_timeout"),
+        ("--max_queued_calls=0", "--max_queued_calls"),
         ("--listen=127.0.0.1", "HOST:PORT"),
         ("--listen=127.0.0.1:99999", "HOST:PORT"),
         ("--devcies=cpu:0", "devices"),
@@ -28,10 +30,7 @@ pytestmark = pytest.mark.once
     ],
 )
 def test_a_bad_flag_stops_it_with_the_fix(flag, says):
-    command = [LOSSD, "--listen=127.0.0.1:0", flag]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment())
-    assert (done.returncode, done.stdout) == (1, "")
-    assert says in done.stderr
+    assert says in refusal_to_start(flag)
 
 
 def test_with_no_gpu_it_says_so_once_and_serves_on_the_cpu():

@@ -8,6 +8,7 @@ from lossd._group import Group
 from lossd._info import DeviceInfo, OpInfo, ServerInfo
 from lossd._placed import Placed, on
 from lossd._resident import Resident
+from lossd._tls import Tls
 
 __all__ = [
     "ArgumentSummary",
@@ -23,6 +24,7 @@ __all__ = [
     "Resident",
     "Result",
     "ServerInfo",
+    "Tls",
     "Violation",
     "connect",
     "on",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import operator
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from lossd._info import OpInfo, ServerInfo, decode_info
 from lossd._lease import Lease
 from lossd._placed import device_name, on
 from lossd._resident import Resident, reference, upload
+from lossd._tls import Tls
 from lossd._transport import Transport
 from lossd.v1 import describe_pb2, residents_pb2, training_pb2
 
@@ -31,6 +33,7 @@ def connect(
     address: str = "127.0.0.1:50051",
     *,
     token: str | None = None,
+    tls: Tls | None = None,
     pool: str | None = None,
     default_device: object = None,
     timeout: float | None = None,
@@ -38,9 +41,11 @@ def connect(
     """Returns a client of the server at HOST:PORT or unix:PATH. It connects at its first request.
 
     `pool` pins every request. `default_device` places new tensors and modules, and calls that
-    nothing else places. `timeout` is in seconds, for each request. `token` is a bearer token.
+    nothing else places. `timeout` is in seconds, for each request. `token` is the server's,
+    by default from LOSSD_TOKEN.
     """
-    return Client(Transport(address, token, timeout), pool, default_device)
+    token = os.environ.get("LOSSD_TOKEN") if token is None else token
+    return Client(Transport(address, token, tls, timeout), pool, default_device)
 
 
 class Client:

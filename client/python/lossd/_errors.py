@@ -12,7 +12,9 @@ from google.rpc import error_details_pb2, status_pb2
 from lossd.v1 import errors_pb2, tensor_pb2
 
 _TRANSPORT_FIXES = {
-    grpc.StatusCode.UNAVAILABLE: "check that lossd is listening on that address.",
+    grpc.StatusCode.UNAVAILABLE: (
+        "check that lossd is listening on that address, with the same use of TLS."
+    ),
     grpc.StatusCode.DEADLINE_EXCEEDED: "raise the client's timeout, or send less at once.",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lossd._errors import from_rpc_error, local_error
+from lossd._tls import Tls, open_channel
 from lossd._wire import Array, bytes_of
 
 # Tensors of more bytes than this, in all, are streamed.
@@ -30,7 +32,7 @@ _SERVICES = {
 # A second one of these would fail, or undo what came between.
 _SENT_ONCE = {"DeleteTensor", "DeleteCheckpoint", "RestoreCheckpoint", "ReleaseLease"}
 _RETRY_PAUSES = (0.02, 0.1, 0.2, 0.4)
-_CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.max_receive_message_length", -1),
     # Notices a server whose machine has gone, and finds one that is back within a second.
     ("grpc.keepalive_time_ms", 30_000),
@@ -42,23 +44,27 @@ _CHANNEL_OPTIONS = [
 M = TypeVar("M", bound=Message)
 R = TypeVar("R")
 
+_chance = random.Random()  # Its own, so that a retry does not change a seeded program's draws.
 _open_transports: weakref.WeakSet[Transport] = weakref.WeakSet()
 
 
 class Transport:
     """Thread-safe. Every failure is a lossd.Error.
 
-    A request whose connection is lost is sent again a few times, unless it is to go only `once`.
+    A request is sent again a few times if the server is overloaded; and if its connection is lost,
+    unless it is to go only `once`.
     """
 
-    def __init__(self, address: str, token: str | None, timeout: float | None) -> None:
+    def __init__(
+        self, address: str, token: str | None, tls: Tls | None, timeout: float | None
+    ) -> None:
         for other in list(_open_transports):
             other.check_process()
         self.address = address
         self._timeout = timeout
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self._metadata = (("authorization", f"Bearer {_checked(token)}"),) if token else ()
         self._process = os.getpid()
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._channel = open_channel(address, tls, _CHANNEL_OPTIONS)
         _open_transports.add(self)
 
     def close(self) -> None:
@@ -129,16 +135,18 @@ class Transport:
 
     def _attempt(self, send: Callable[[], R], *, once: bool) -> R:
         self.check_process()
-        pauses = iter(() if once else _RETRY_PAUSES)
+        pauses = iter(_RETRY_PAUSES)
         while self in _open_transports:
             try:
                 return send()
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self.address)
             pause = next(pauses, None)
-            if error.reason != "UNAVAILABLE" or pause is None:
+            is_safe = error.reason == "OVERLOADED" or (error.reason == "UNAVAILABLE" and not once)
+            if pause is None or not is_safe:
                 raise error
-            time.sleep(pause)
+            # At random, so that clients which were refused together do not return together.
+            time.sleep(max(pause, error.retry_after or 0) * _chance.uniform(1, 1.5))
         raise RuntimeError("This lossd client is closed. Call lossd.connect for a new one.")
 
     def _fill(self, arrays: list[Array], messages: Iterator[bytes]) -> None:
@@ -156,6 +164,15 @@ class Transport:
             surplus |= len(chunk) > 0
         if targets or surplus:
             raise local_error("INTERNAL", [], f"the response from {self.address} is malformed.", "")
+
+
+def _checked(token: str) -> str:
+    """gRPC would quote a bad one in its error."""
+    token = token.strip()
+    if token.isascii() and token.isprintable():
+        return token
+    message = "'token' has a character that a token cannot have."
+    raise local_error("INVALID_VALUE", ["token"], message, "pass the server's, as it is.")
 
 
 def _path(method: str) -> str:

@@ -64,12 +64,21 @@ struct Progress {
   int64_t total_bytes = 0;
 };
 
+// In PEM, not as paths.
+struct Tls {
+  std::string ca;    // If empty, the public authorities are trusted.
+  std::string cert;  // These two are for a server that asks for a client's certificate.
+  std::string key;
+  std::string server_name;  // That the server's certificate must have, if not the address's.
+};
+
 struct ClientOptions {
   std::string pool;  // Pins every request.
   std::string default_device;
   std::string token;                                 // Sent as a bearer token.
   std::optional<std::chrono::milliseconds> timeout;  // For each request.
   std::function<void(const Progress&)> on_progress;  // Runs on the thread that made the request.
+  std::optional<Tls> tls;
 };
 
 // Thread-safe. Requests block, and choose between the unary and the streamed RPCs by themselves.

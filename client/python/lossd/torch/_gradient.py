@@ -54,7 +54,7 @@ class RemoteGradient(torch.Tensor):
     def check_kept(self) -> None:
         if self.stage is Stage.DROPPED and not self.cleared:
             raise RuntimeError(
-                f"The gradient of {self.owner} was not kept, because it came before the parameter's "
+                f"The gradient of {self.owner} was not kept, because it came before its "
                 "optimizer of lossd.torch.optim. Make that before backward(), call zero_grad(), or "
                 "freeze the parameter with requires_grad_(False)."
             )

@@ -1,0 +1,104 @@
+#include "server/listen_flags.h"
+
+#include <arpa/inet.h>
+#include <openssl/pem.h>
+#include <spdlog/spdlog.h>
+
+#include "absl/flags/flag.h"
+#include "common/macros.h"
+#include "common/secrets.h"
+#include "common/text.h"
+#include "server/durations.h"
+
+ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
+          "HOST:PORT, where port 0 picks one, or unix:PATH.");
+ABSL_FLAG(std::string, token_file, "",
+          "A file with the token that clients must send. Without it, LOSSD_TOKEN is used if set.");
+ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM. It turns TLS on.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM, with no password.");
+ABSL_FLAG(std::string, tls_client_ca, "", "Clients need a certificate that this one has signed.");
+ABSL_FLAG(bool, allow_unauthenticated, false,
+          "Listen beyond loopback with neither a token nor --tls_client_ca.");
+ABSL_FLAG(absl::Duration, stall_timeout, absl::Seconds(30),
+          "How long a stream may send or take next to nothing before it is cancelled.");
+
+namespace lossd::server {
+namespace {
+
+template <class T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+// Null if `pem` holds none.
+template <class T>
+Owned<T> ReadPem(const std::string& pem, T* (*read)(BIO*, T**, pem_password_cb*, void*),
+                 void (*release)(T*)) {
+  const Owned<BIO> source(BIO_new_mem_buf(pem.data(), static_cast<int>(pem.size())), BIO_vfree);
+  const auto no_password = [](char*, int, int, void*) { return -1; };
+  return {read(source.get(), nullptr, no_password, nullptr), release};
+}
+
+Violation BadFlag(const std::string& flag, const std::string& problem, const std::string& fix) {
+  return {.reason = reason::kInvalidOption,
+          .arguments = {flag},
+          .message = flag + " " + problem + ".",
+          .fix = fix};
+}
+
+// gRPC would only say that it cannot listen.
+Status CheckTls(const Security& security) {
+  if (security.certificate.empty() && security.key.empty() && security.client_authority.empty())
+    return Ok{};
+  const Owned<X509> certificate = ReadPem(security.certificate, PEM_read_bio_X509, X509_free);
+  const Owned<EVP_PKEY> key = ReadPem(security.key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
+  if (certificate == nullptr)
+    return BadFlag("--tls_cert", "gives no certificate", "name a PEM file with the server's.");
+  if (key == nullptr || X509_check_private_key(certificate.get(), key.get()) != 1) {
+    return BadFlag("--tls_key", "does not give the key of --tls_cert",
+                   "name a PEM file with that key, without a password.");
+  }
+  if (!security.client_authority.empty() &&
+      ReadPem(security.client_authority, PEM_read_bio_X509, X509_free) == nullptr) {
+    return BadFlag("--tls_client_ca", "gives no certificate",
+                   "name a PEM file with the authority's.");
+  }
+  return Ok{};
+}
+
+// Any other name may come to mean any address.
+bool IsLocal(const std::string& address) {
+  const std::string host = address.substr(0, address.rfind(':'));
+  in_addr number = {};
+  return address.starts_with("unix:") || host == "localhost" || host == "[::1]" ||
+         (inet_pton(AF_INET, host.c_str(), &number) == 1 && ntohl(number.s_addr) >> 24 == 127);
+}
+
+Status CheckExposure(const std::string& address, const Security& security) {
+  if (IsLocal(address)) return Ok{};
+  if (!security.token.empty() && security.certificate.empty())
+    spdlog::warn("without --tls_cert, the token crosses the network as plain text");
+  if (!security.token.empty() || !security.client_authority.empty()) return Ok{};
+  if (absl::GetFlag(FLAGS_allow_unauthenticated)) return Ok{};
+  return BadFlag("--listen",
+                 "is " + Quote(address) + ", where anyone could use or delete the tensors",
+                 "set LOSSD_TOKEN, --token_file or --tls_client_ca; or, on a network that you "
+                 "trust, pass --allow_unauthenticated.");
+}
+
+}  // namespace
+
+Result<ListenOptions> ListenOptionsFromFlags() {
+  ListenOptions options = {.address = absl::GetFlag(FLAGS_listen)};
+  Security& security = options.security;
+  LOSSD_ASSIGN_OR_RETURN(security.token, ReadToken(absl::GetFlag(FLAGS_token_file)));
+  LOSSD_ASSIGN_OR_RETURN(security.certificate,
+                         ReadFlagFile("--tls_cert", absl::GetFlag(FLAGS_tls_cert)));
+  LOSSD_ASSIGN_OR_RETURN(security.key, ReadFlagFile("--tls_key", absl::GetFlag(FLAGS_tls_key)));
+  LOSSD_ASSIGN_OR_RETURN(security.client_authority,
+                         ReadFlagFile("--tls_client_ca", absl::GetFlag(FLAGS_tls_client_ca)));
+  LOSSD_RETURN_IF_ERROR(CheckTls(security));
+  LOSSD_RETURN_IF_ERROR(CheckExposure(options.address, security));
+  LOSSD_ASSIGN_OR_RETURN(options.stall_timeout, DurationOf(FLAGS_stall_timeout, Zero::kRefused));
+  return options;
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,27 @@
+#ifndef LOSSD_SERVER_RPC_CREDENTIALS_H_
+#define LOSSD_SERVER_RPC_CREDENTIALS_H_
+
+#include <memory>
+#include <string>
+
+namespace grpc {
+class ServerCredentials;
+}
+
+namespace lossd::server {
+
+// How connections are protected, and who may use them. A client needs all that is set.
+struct Security {
+  std::string token;
+  // In PEM. The first two turn TLS on, and the third asks clients for a certificate that it signed.
+  std::string certificate;
+  std::string key;
+  std::string client_authority;
+};
+
+// They refuse a call before any of its messages is read, on every service but health.
+std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const Security& security);
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_RPC_CREDENTIALS_H_

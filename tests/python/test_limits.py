@@ -1,0 +1,103 @@
+"""What keeps one client from holding the server."""
+
+import contextlib
+import queue
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from harness import Server, eventually, memory_used, refused
+from lossd.v1 import residents_pb2
+from test_wire import LENGTHS, SERVICE, chunk, header, put_header
+
+pytestmark = pytest.mark.once
+
+
+@contextlib.contextmanager
+def upload(server, method, first):
+    """An open stream, and the queue of its later messages, which None ends."""
+    messages = queue.Queue()
+    messages.put(first)
+    with grpc.insecure_channel(server.address) as channel:
+        yield channel.stream_stream(SERVICE + method)(iter(messages.get, None), 60), messages
+    messages.put(None)
+
+
+@pytest.mark.parametrize("trickle", [b"", b"x"])
+def test_a_stalled_upload_loses_its_reservation(trickle):
+    with (
+        Server("--stall_timeout=300ms") as server,
+        server.connect() as client,
+        upload(server, "PutTensorStream", put_header("t", 1 << 20)) as (call, messages),
+    ):
+        eventually(lambda: memory_used(client) == 1 << 20)
+        eventually(lambda: (trickle and messages.put(chunk(trickle))) or call.done())
+        assert call.code() == grpc.StatusCode.CANCELLED
+        eventually(lambda: memory_used(client) == 0)
+        assert client.list() == []
+
+
+def test_an_upload_that_is_slow_but_moves_may_outlast_the_timeout():
+    with (
+        Server("--stall_timeout=1s") as server,
+        upload(server, "PutTensorStream", put_header("t", 15 << 16)) as (call, messages),
+    ):
+        for _ in range(15):
+            time.sleep(0.1)
+            messages.put(chunk(bytes(1 << 16)))
+        messages.put(None)
+        assert len(list(call)) == 1
+
+
+def test_a_stalled_download_holds_up_a_step_only_until_the_timeout():
+    with Server("--stall_timeout=300ms") as server, server.connect() as client:
+        table = client.create("t", (50_000, 1000))
+        group = client.join_group([table], "sgd")
+        with grpc.insecure_channel(server.address) as channel:
+            request = residents_pb2.ReadTensorRequest(resident={"name": "t"})
+            download = channel.unary_stream(SERVICE + "ReadTensor")(request.SerializeToString())
+            next(download)
+            group.step()
+            with pytest.raises(grpc.RpcError) as caught:
+                list(download)
+        assert (caught.value.code(), group.steps) == (grpc.StatusCode.CANCELLED, 1)
+
+
+def test_a_full_queue_refuses_at_once_and_spares_other_devices():
+    arguments = {"lengths": np.array([1])}
+    with (
+        Server("--max_queued_calls=1", "--devices=cpu:0,cpu:1") as server,
+        server.connect() as client,
+        ThreadPoolExecutor() as threads,
+        upload(server, "ComputeStream", header()) as (call, messages),
+    ):
+        eventually(lambda: client.describe().devices["cpu:0"].active_calls == 1)
+        with refused("OVERLOADED", says="--max_queued_calls") as caught:
+            client.compute("lengths_to_offsets", arguments, device="cpu:0")
+        assert caught.value.retry_after > 0
+        assert client.compute("lengths_to_offsets", arguments).device == "cpu:1"
+
+        retried = threads.submit(client.compute, "lengths_to_offsets", arguments, device="cpu:0")
+        time.sleep(0.05)
+        messages.put(chunk(LENGTHS))
+        messages.put(None)
+        assert (len(list(call)), retried.result().device) == (2, "cpu:0")
+
+
+def test_after_sigterm_it_is_not_ready_but_serves_for_the_delay_and_saves_that_too(tmp_path):
+    with (
+        Server("--shutdown_delay=1m", f"--data_dir={tmp_path}") as server,
+        server.connect() as client,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        check = health_pb2_grpc.HealthStub(channel).Check
+        server.process.terminate()
+        not_serving = health_pb2.HealthCheckResponse.NOT_SERVING
+        eventually(lambda: check(health_pb2.HealthCheckRequest()).status == not_serving)
+        client.put("late", [1])
+    with Server(f"--data_dir={tmp_path}") as server, server.connect() as client:
+        assert client.get("late").shape == (1,)
