@@ -85,6 +85,11 @@ add_library(lossd_engine STATIC
   engine/tensor_checks.cc)
 target_link_libraries(lossd_engine PUBLIC lossd_training)
 
+add_library(lossd_monitor STATIC monitor/http_port.cc monitor/logs.cc monitor/metrics.cc)
+target_link_libraries(lossd_monitor
+  PUBLIC lossd_engine prometheus-cpp::core
+  PRIVATE civetweb gRPC::gpr nlohmann_json::nlohmann_json spdlog::spdlog)
+
 add_library(lossd_rpc STATIC
   rpc/checkpoint_service.cc
   rpc/chunks.cc
@@ -92,6 +97,7 @@ add_library(lossd_rpc STATIC
   rpc/decode.cc
   rpc/encode.cc
   rpc/lease_stream.cc
+  rpc/request_records.cc
   rpc/server.cc
   rpc/service.cc
   rpc/stall_watch.cc
@@ -100,7 +106,7 @@ add_library(lossd_rpc STATIC
   rpc/training_service.cc)
 target_compile_definitions(lossd_rpc PRIVATE LOSSD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lossd_rpc
-  PUBLIC lossd_checkpoints lossd_engine
+  PUBLIC lossd_checkpoints lossd_monitor
   PRIVATE lossd_wire gRPC::grpc++_reflection OpenSSL::Crypto spdlog::spdlog)
 
 add_executable(lossd device_flags.cc listen_flags.cc machine.cc main.cc storage_flags.cc)

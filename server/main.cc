@@ -1,4 +1,4 @@
-#include <spdlog/sinks/stdout_color_sinks.h>
+
 #include <spdlog/spdlog.h>
 
 #include <csignal>
@@ -14,10 +14,17 @@
 #include "server/device_flags.h"
 #include "server/durations.h"
 #include "server/listen_flags.h"
+#include "server/monitor/http_port.h"
+#include "server/monitor/logs.h"
 #include "server/ops/options.h"
 #include "server/rpc/server.h"
 #include "server/storage_flags.h"
 
+ABSL_FLAG(std::string, http_listen, "",
+          "HOST:PORT, in numbers, for /metrics, /healthz and /readyz over plain HTTP.");
+ABSL_FLAG(std::string, log_format, "text", "text or json.");
+ABSL_FLAG(std::string, log_level, "info",
+          "error, warning, info for failed requests too, or debug for every request.");
 ABSL_FLAG(int, max_queued_calls, lossd::server::kDefaultMaxQueuedCalls,
           "A device that has this many calls open refuses further requests as OVERLOADED.");
 ABSL_FLAG(absl::Duration, shutdown_delay, absl::ZeroDuration(),
@@ -116,17 +123,28 @@ Status Serve() {
   }
   LOSSD_ASSIGN_OR_RETURN(const Pools pools, PoolsFromFlags());
   LogLayout(pools);
+  Metrics metrics(pools);
+  // Before a checkpoint is restored, which may take longer than a probe would wait.
+  std::unique_ptr<HttpPort> http;
+  if (const std::string address = absl::GetFlag(FLAGS_http_listen); !address.empty()) {
+    LOSSD_ASSIGN_OR_RETURN(http, HttpPort::Start(address, metrics));
+  }
   Store store(lease_grace);
   Trainer trainer(store);
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
   LOSSD_ASSIGN_OR_RETURN(const auto checkpoints, StorageFromFlags(pools, store, trainer));
-  LOSSD_ASSIGN_OR_RETURN(auto server, Server::Start({pools, store, trainer, max_queued_calls},
-                                                    checkpoints.get(), listen));
-  std::cout << "listening on " << server->address() << '\n' << std::flush;
+  LOSSD_ASSIGN_OR_RETURN(auto server,
+                         Server::Start({pools, store, trainer, max_queued_calls, &metrics},
+                                       checkpoints.get(), metrics, listen));
+  if (http != nullptr) http->SetReady(true);
+  std::cout << "listening on " << server->address() << '\n';
+  if (http != nullptr) std::cout << "HTTP on " << http->address() << '\n';
+  std::cout << std::flush;
 
   bool stopped = false;
   while (!stopped && Health(pools).ok()) stopped = stop.Await(std::chrono::milliseconds(100));
   server->ReportUnhealthy();
+  if (http != nullptr) http->SetReady(false);
   if (stopped) {
     stop.Await(delay);  // A second signal cuts it short.
     LOSSD_RETURN_IF_ERROR(Close(std::move(server), checkpoints.get()));
@@ -146,12 +164,13 @@ Status Serve() {
 int main(int argc, char** argv) {
   const std::vector<std::string> words = lossd::ParseFlags(
       argc, argv, "lossd serves losses, embeddings and their gradients over gRPC.");
-  spdlog::set_default_logger(spdlog::stderr_color_mt("lossd"));
+  lossd::Status status =
+      lossd::server::StartLogs(absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level));
   if (!words.empty()) {
     spdlog::error("{} is not a flag; see --help.", lossd::Quote(words.front()));
     return EXIT_FAILURE;
   }
-  const lossd::Status status = lossd::server::Serve();
+  if (status.ok()) status = lossd::server::Serve();
   if (!status.ok()) spdlog::error("{}", status.error().Message());
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

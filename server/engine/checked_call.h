@@ -48,6 +48,7 @@ struct CheckedCall {
   Program::WorkspaceCause workspace_cause;
 
   // From placement.
+  const Pool* pool = nullptr;
   Device* device = nullptr;
   std::shared_ptr<void> load;  // Counts the call on its device.
 

@@ -14,6 +14,8 @@
 namespace lossd::server {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 // What the jobs of one request share. Each writes only its own call and outcome.
 struct Running {
   Engine engine;
@@ -21,6 +23,8 @@ struct Running {
   std::vector<CheckedCall> calls;
   Cancellation cancellation;
   Computation::Done done;
+  Clock::time_point arrived;
+  Clock::time_point received = Clock::now();
   Access::Grant grant;
   Gradients gradients;
   std::vector<Result<CallResult>> outcomes;
@@ -75,6 +79,15 @@ Result<CallResult> RunCall(Running& running, CheckedCall& call, Stream& stream) 
   return result;
 }
 
+void Report(const Running& running, const CheckedCall& call, Clock::time_point started) {
+  if (running.engine.observer == nullptr) return;
+  const Result<CallResult>& outcome = running.outcomes[call.index];
+  running.engine.observer->Observe({call.bound.op->name, call.device->name(), call.pool->name,
+                                    outcome.ok() ? "OK" : outcome.error().reason(),
+                                    running.received - running.arrived, started - running.received,
+                                    Clock::now() - started});
+}
+
 // Takes the calls, so that their memory is free by the time that the client hears back.
 Result<std::vector<CallResult>> Conclude(Running& running) {
   const std::vector<CheckedCall> calls = std::move(running.calls);
@@ -126,7 +139,9 @@ void Start(const std::shared_ptr<Running>& running) {
   for (size_t index = 0; index < count; ++index) {
     running->calls[index].device->Submit([running, index](Stream& stream) {
       CheckedCall& call = running->calls[index];
+      const Clock::time_point started = Clock::now();
       running->outcomes[index] = RunCall(*running, call, stream);
+      Report(*running, call, started);
       call.load.reset();
       if (--running->unfinished == 0) Finish(*running, Conclude(*running));
     });
@@ -136,6 +151,7 @@ void Start(const std::shared_ptr<Running>& running) {
 }  // namespace
 
 Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequest& request) {
+  const Clock::time_point arrived = Clock::now();
   if (request.calls.empty()) {
     return Violation{.reason = reason::kMissingArgument,
                      .arguments = {"calls"},
@@ -163,7 +179,7 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
   LOSSD_RETURN_IF_ERROR(PlaceCalls(engine.pools, *pool, *default_device, calls));
   LOSSD_RETURN_IF_ERROR(CheckQueues(calls, engine.max_queued_calls));
   LOSSD_RETURN_IF_ERROR(Admit(calls, request.max_result_bytes));
-  return Computation(engine, std::move(calls), request.ticket);
+  return Computation(engine, std::move(calls), request.ticket, arrived);
 }
 
 std::vector<Upload> Computation::Uploads() const {
@@ -186,7 +202,8 @@ void Computation::Run(Cancellation cancellation, Done done) && {
     }
   }
   const std::shared_ptr<Running> running(new Running{engine_, std::move(ticket_), std::move(calls_),
-                                                     std::move(cancellation), std::move(done)});
+                                                     std::move(cancellation), std::move(done),
+                                                     arrived_});
   engine_.store.access().Acquire(Access::Mode::kUse, std::move(residents),
                                  [running](Access::Grant grant) {
                                    running->grant = std::move(grant);

@@ -27,11 +27,13 @@ class Computation {
   void Run(Cancellation cancellation, Done done) &&;
 
  private:
-  Computation(const Engine& engine, std::vector<CheckedCall> calls, std::optional<Ticket> ticket)
-      : engine_(engine), ticket_(std::move(ticket)), calls_(std::move(calls)) {}
+  Computation(const Engine& engine, std::vector<CheckedCall> calls, std::optional<Ticket> ticket,
+              std::chrono::steady_clock::time_point arrived)
+      : engine_(engine), ticket_(std::move(ticket)), arrived_(arrived), calls_(std::move(calls)) {}
 
   Engine engine_;
   std::optional<Ticket> ticket_;
+  std::chrono::steady_clock::time_point arrived_;
   std::vector<CheckedCall> calls_;
 };
 

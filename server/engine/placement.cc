@@ -154,6 +154,7 @@ Status PlaceCalls(const Pools& pools, const Pool* named_pool, Device* default_de
   for (CheckedCall& call : calls) {
     const Result<Device*> device = PlaceCall(call, pool, default_device);
     if (device.ok()) {
+      call.pool = &pool;
       call.device = *device;
       call.load = call.device->CountCall();  // At once, so that the next call sees it.
     } else {

@@ -15,6 +15,26 @@
 
 namespace lossd::server {
 
+using Seconds = std::chrono::duration<double>;
+
+// A call that has had its turn on a device.
+struct CallRecord {
+  std::string op;
+  std::string device;
+  std::string pool;
+  std::string reason;  // "OK" if it succeeded.
+  Seconds receiving;   // From the request's arrival, until its last byte was on the device.
+  Seconds queued;
+  Seconds computing;
+};
+
+class CallObserver {
+ public:
+  virtual ~CallObserver() = default;
+  // On the device's thread.
+  virtual void Observe(const CallRecord& call) = 0;
+};
+
 inline constexpr int kDefaultMaxQueuedCalls = 1024;
 
 // What a request is served from.
@@ -23,6 +43,7 @@ struct Engine {
   Store& store;
   Trainer& trainer;
   int max_queued_calls = kDefaultMaxQueuedCalls;  // For each device.
+  CallObserver* observer = nullptr;
 };
 
 // Nothing in it has been checked; not even `dtype` need be a type.

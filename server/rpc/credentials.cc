@@ -19,6 +19,7 @@ namespace {
 struct Demands {
   std::string token;
   bool certificate = false;
+  std::function<void()> on_refusal;
 };
 
 std::string_view TextOf(const grpc_slice& slice) {
@@ -64,7 +65,9 @@ const char* Refusal(const Demands& demands, const grpc_auth_context* peer,
 
 void Process(void* state, grpc_auth_context* peer, const grpc_metadata* headers, size_t count,
              grpc_process_auth_metadata_done_cb done, void* call) {
-  const char* const refusal = Refusal(*static_cast<Demands*>(state), peer, {headers, count});
+  const auto& demands = *static_cast<Demands*>(state);
+  const char* const refusal = Refusal(demands, peer, {headers, count});
+  if (refusal != nullptr) demands.on_refusal();
   done(call, nullptr, 0, nullptr, 0,
        refusal == nullptr ? GRPC_STATUS_OK : GRPC_STATUS_UNAUTHENTICATED, refusal);
 }
@@ -83,12 +86,13 @@ grpc_server_credentials* NewTransport(const Security& security) {
 
 class Credentials final : public grpc::ServerCredentials {
  public:
-  explicit Credentials(const Security& security)
+  Credentials(const Security& security, std::function<void()> on_refusal)
       : core_(NewTransport(security), grpc_server_credentials_release) {
     if (security.token.empty() && security.client_authority.empty()) return;
     grpc_server_credentials_set_auth_metadata_processor(
-        core_.get(), {Process, [](void* state) { delete static_cast<Demands*>(state); },
-                      new Demands{security.token, !security.client_authority.empty()}});
+        core_.get(),
+        {Process, [](void* state) { delete static_cast<Demands*>(state); },
+         new Demands{security.token, !security.client_authority.empty(), std::move(on_refusal)}});
   }
 
   void SetAuthMetadataProcessor(
@@ -104,8 +108,9 @@ class Credentials final : public grpc::ServerCredentials {
 
 }  // namespace
 
-std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const Security& security) {
-  return std::make_shared<Credentials>(security);
+std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const Security& security,
+                                                         std::function<void()> on_refusal) {
+  return std::make_shared<Credentials>(security, std::move(on_refusal));
 }
 
 }  // namespace lossd::server

@@ -1,6 +1,7 @@
 #ifndef LOSSD_SERVER_RPC_CREDENTIALS_H_
 #define LOSSD_SERVER_RPC_CREDENTIALS_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -20,7 +21,8 @@ struct Security {
 };
 
 // They refuse a call before any of its messages is read, on every service but health.
-std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const Security& security);
+std::shared_ptr<grpc::ServerCredentials> MakeCredentials(const Security& security,
+                                                         std::function<void()> on_refusal);
 
 }  // namespace lossd::server
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 #include "server/rpc/checkpoint_service.h"
+#include "server/rpc/request_records.h"
 #include "server/rpc/service.h"
 #include "server/rpc/training_service.h"
 
@@ -62,13 +63,17 @@ class GrpcServer final : public Server {
     server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
   }
 
-  bool Listen(const std::string& address, const Security& security) {
+  bool Listen(const std::string& address, const Security& security, Metrics& metrics) {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     Configure(builder);
     int port = 0;
-    builder.AddListeningPort(address, MakeCredentials(security), &port);
+    builder.AddListeningPort(
+        address, MakeCredentials(security, [&metrics] { metrics.CountUnauthenticated(); }), &port);
+    std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> recorders;
+    recorders.push_back(RecordRequests(metrics));
+    builder.experimental().SetInterceptorCreators(std::move(recorders));
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return false;
@@ -96,10 +101,10 @@ class GrpcServer final : public Server {
 }  // namespace
 
 Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, Checkpoints* checkpoints,
-                                              const ListenOptions& options) {
+                                              Metrics& metrics, const ListenOptions& options) {
   const std::string& address = options.address;
   auto server = std::make_unique<GrpcServer>(engine, checkpoints, options.stall_timeout);
-  if ((IsUnix(address) || HasPort(address)) && server->Listen(address, options.security)) {
+  if ((IsUnix(address) || HasPort(address)) && server->Listen(address, options.security, metrics)) {
     return std::unique_ptr<Server>(std::move(server));
   }
   return Violation{

@@ -11,6 +11,7 @@
 namespace lossd::server {
 
 class Checkpoints;
+class Metrics;
 
 // How long a server that stops waits for its open requests.
 inline constexpr auto kDrainTime = std::chrono::seconds(10);
@@ -27,7 +28,7 @@ class Server {
  public:
   // `checkpoints` may be null.
   static Result<std::unique_ptr<Server>> Start(const Engine& engine, Checkpoints* checkpoints,
-                                               const ListenOptions& options);
+                                               Metrics& metrics, const ListenOptions& options);
 
   virtual ~Server() = default;
 

@@ -132,4 +132,14 @@ grpc::Status ToGrpcStatus(const Error& error) {
   return {CodeOf(error.reason()), message, Details(detailed, message)};
 }
 
+std::string ReasonOf(const grpc::Status& status) {
+  if (status.ok()) return "OK";
+  google::rpc::Status rich;
+  google::rpc::ErrorInfo info;
+  const bool has_reason = rich.ParseFromString(status.error_details()) && rich.details_size() > 0 &&
+                          rich.details(0).UnpackTo(&info);
+  if (has_reason) return info.reason();
+  return status.error_code() == grpc::CANCELLED ? Cancellation::kReason : "OTHER";
+}
+
 }  // namespace lossd::server

@@ -11,6 +11,9 @@ namespace lossd::server {
 // violation.
 grpc::Status ToGrpcStatus(const Error& error);
 
+// "OK", or the reason that ToGrpcStatus was given. For one of gRPC's own, "CANCELLED" or "OTHER".
+std::string ReasonOf(const grpc::Status& status);
+
 }  // namespace lossd::server
 
 #endif  // LOSSD_SERVER_RPC_STATUS_H_

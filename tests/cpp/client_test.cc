@@ -7,6 +7,7 @@
 
 #include <numeric>
 
+#include "server/monitor/metrics.h"
 #include "server/rpc/server.h"
 #include "tests/support/test_engine.h"
 
@@ -32,8 +33,9 @@ class CppClient : public testing::Test {
 
   std::vector<float> values = std::vector<float>(750'000);
   server::TestEngine engine{server::OpaqueDevices(), "cpu:0,cpu:1", "second=cpu:1"};
+  server::Metrics metrics{engine.engine().pools};
   std::unique_ptr<server::Server> server =
-      *server::Server::Start(engine.engine(), nullptr, {"127.0.0.1:0"});
+      *server::Server::Start(engine.engine(), nullptr, metrics, {"127.0.0.1:0"});
   Client client{server->address()};
 };
 

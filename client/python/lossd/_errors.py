@@ -58,6 +58,7 @@ class Error(Exception):
         self.argument_summaries: list[ArgumentSummary] = []
         self.code = grpc.StatusCode.INVALID_ARGUMENT
         self.retry_after: float | None = None
+        self.request_id = ""  # As in the server's log.
 
     @property
     def reason(self) -> str:
@@ -95,6 +96,7 @@ def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
         text = f"the request to {address} failed: {failure.details()}"
         error = local_error(failure.code().name, [], text, _TRANSPORT_FIXES.get(failure.code(), ""))
     error.code = failure.code()
+    error.request_id = _trailers_of(failure).get("x-request-id", "")
     error.dropped_violations = detail.dropped_violations
     error.argument_summaries = [_summary(argument) for argument in detail.arguments]
     if retry.HasField("retry_delay"):
@@ -102,12 +104,14 @@ def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
     return error
 
 
-def _details_of(failure: grpc.RpcError) -> Sequence[Any]:
+def _trailers_of(failure: grpc.RpcError) -> dict[str, Any]:
     trailers: Any = failure.trailing_metadata() or ()
-    for key, value in trailers:
-        if key == "grpc-status-details-bin":
-            return list(status_pb2.Status.FromString(value).details)
-    return ()
+    return dict(trailers)
+
+
+def _details_of(failure: grpc.RpcError) -> Sequence[Any]:
+    status = _trailers_of(failure).get("grpc-status-details-bin", b"")
+    return list(status_pb2.Status.FromString(status).details)
 
 
 def _violation(proto: errors_pb2.Violation) -> Violation:

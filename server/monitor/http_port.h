@@ -1,0 +1,41 @@
+#ifndef LOSSD_SERVER_MONITOR_HTTP_PORT_H_
+#define LOSSD_SERVER_MONITOR_HTTP_PORT_H_
+
+#include <atomic>
+#include <memory>
+
+#include "server/monitor/metrics.h"
+
+struct mg_context;
+struct mg_connection;
+
+namespace lossd::server {
+
+// Serves /metrics, /healthz and /readyz over plain HTTP, since Kubernetes' probes have no TLS.
+class HttpPort {
+ public:
+  // `address` is a numeric HOST:PORT, where port 0 picks a free one. It starts as not ready.
+  static Result<std::unique_ptr<HttpPort>> Start(const std::string& address,
+                                                 const Metrics& metrics);
+  HttpPort(const HttpPort&) = delete;
+  HttpPort& operator=(const HttpPort&) = delete;
+  ~HttpPort();
+
+  // With the real port.
+  const std::string& address() const { return address_; }
+  void SetReady(bool ready) { ready_ = ready; }
+
+ private:
+  explicit HttpPort(const Metrics& metrics) : metrics_(metrics) {}
+
+  static int Answer(mg_connection* connection);
+
+  const Metrics& metrics_;
+  std::atomic<bool> ready_ = false;
+  std::string address_;
+  mg_context* context_ = nullptr;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_MONITOR_HTTP_PORT_H_

@@ -1,0 +1,101 @@
+#include "server/monitor/logs.h"
+
+#include <grpc/support/log.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "common/macros.h"
+#include "common/text.h"
+#include "server/ops/options.h"
+
+namespace lossd::server {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// Its messages are JSON objects of fields.
+constexpr char kRequestLogger[] = "request";
+
+// In ASCII, so that nothing in it can pass for a line's end or a terminal's command.
+std::string Dump(const Json& value) {
+  return value.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+class Formatter final : public spdlog::formatter {
+ public:
+  explicit Formatter(bool is_json) : is_json_(is_json) {}
+
+  void format(const spdlog::details::log_msg& record, spdlog::memory_buf_t& out) override {
+    const std::string time = absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromChrono(record.time),
+                                              absl::UTCTimeZone());
+    const std::string level = spdlog::level::to_string_view(record.level).data();
+    std::string message(record.payload.begin(), record.payload.end());
+    Json fields = Json::object();
+    if (record.logger_name == kRequestLogger)
+      fields = Json::parse(std::exchange(message, "request"));
+    std::string line = absl::StrCat(time, " ", level, " ", message);
+    if (is_json_) {
+      Json whole = {{"time", time}, {"level", level}, {"message", message}};
+      whole.update(fields);
+      line = Dump(whole);
+    } else {
+      for (const auto& [key, value] : fields.items())
+        absl::StrAppend(&line, " ", key, "=", Dump(value));
+    }
+    line += '\n';
+    out.append(line.data(), line.data() + line.size());
+  }
+
+  std::unique_ptr<formatter> clone() const override {
+    return std::make_unique<Formatter>(is_json_);
+  }
+
+ private:
+  const bool is_json_;
+};
+
+// gRPC may quote what a client sent.
+void LogForGrpc(gpr_log_func_args* record) {
+  spdlog::log(
+      record->severity == GPR_LOG_SEVERITY_ERROR ? spdlog::level::warn : spdlog::level::info,
+      "gRPC: {}", Dump(record->message));
+}
+
+}  // namespace
+
+Status StartLogs(const std::string& format, const std::string& level) {
+  const auto logger = spdlog::stderr_color_mt("lossd", spdlog::color_mode::never);
+  spdlog::set_default_logger(logger);
+  spdlog::register_logger(logger->clone(kRequestLogger));
+  spdlog::set_formatter(std::make_unique<Formatter>(format == "json"));
+  gpr_set_log_function(LogForGrpc);
+  const auto check = [](const char* flag, const std::string& value,
+                        const std::vector<std::string>& known) -> Status {
+    if (std::ranges::find(known, value) != known.end()) return Ok{};
+    return BadOption(flag, Quote(value), JoinQuoted(known, "or"), SuggestName(value, known));
+  };
+  LOSSD_RETURN_IF_ERROR(check("--log_format", format, {"text", "json"}));
+  LOSSD_RETURN_IF_ERROR(check("--log_level", level, {"debug", "info", "warning", "error"}));
+  spdlog::set_level(spdlog::level::from_str(level));
+  return Ok{};
+}
+
+void LogRequest(const RequestRecord& request) {
+  const auto level = request.error.empty() ? spdlog::level::debug : spdlog::level::info;
+  if (!spdlog::should_log(level)) return;
+  const std::shared_ptr<spdlog::logger> logger = spdlog::get(kRequestLogger);
+  if (logger == nullptr) return;
+  Json fields = {{"request_id", request.id},
+                 {"method", request.method},
+                 {"peer", request.peer},
+                 {"reason", request.reason},
+                 {"seconds", request.seconds}};
+  if (!request.error.empty()) fields["error"] = request.error;
+  logger->log(level, "{}", Dump(fields));
+}
+
+}  // namespace lossd::server

@@ -1,0 +1,80 @@
+#include "server/monitor/metrics.h"
+
+#include <prometheus/gauge.h>
+#include <prometheus/text_serializer.h>
+
+namespace lossd::server {
+namespace {
+
+template <class Metric>
+prometheus::Family<Metric>& Declare(prometheus::Registry& registry, const char* name,
+                                    const char* help) {
+  return prometheus::detail::Builder<Metric>().Name(name).Help(help).Register(registry);
+}
+
+void Time(prometheus::Family<prometheus::Histogram>& family, prometheus::Labels labels,
+          const char* stage, Seconds time) {
+  labels["stage"] = stage;
+  family
+      .Add(labels, std::vector{1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0})
+      .Observe(time.count());
+}
+
+std::vector<prometheus::MetricFamily> ReadDevices(const Pools& pools) {
+  prometheus::Registry now;
+  for (const Device* device : pools.all().devices) {
+    const auto set = [&](const char* name, const char* help, int64_t value) {
+      Declare<prometheus::Gauge>(now, name, help)
+          .Add({{"device", device->name()}})
+          .Set(static_cast<double>(value));
+    };
+    const MemoryBudget::Usage usage = device->memory().usage();
+    set("lossd_device_healthy", "1 until the device fails.", device->IsHealthy() ? 1 : 0);
+    set("lossd_device_open_calls", "Calls that are placed and have not ended.",
+        device->active_calls());
+    set("lossd_memory_limit_bytes", "The device's budget.", usage.limit);
+    set("lossd_memory_used_bytes", "What is reserved of it.", usage.used);
+    set("lossd_memory_resident_bytes", "The part that will not come free by waiting.",
+        usage.resident);
+  }
+  return now.Collect();
+}
+
+}  // namespace
+
+Metrics::Metrics(const Pools& pools)
+    : pools_(pools),
+      calls_(Declare<prometheus::Counter>(registry_, "lossd_calls_total",
+                                          "Calls that reached a device.")),
+      call_seconds_(
+          Declare<prometheus::Histogram>(registry_, "lossd_call_seconds", "Their stages.")),
+      requests_(Declare<prometheus::Counter>(registry_, "lossd_requests_total",
+                                             "Requests that have ended.")),
+      request_seconds_(
+          Declare<prometheus::Histogram>(registry_, "lossd_request_seconds", "Their times.")),
+      unauthenticated_(Declare<prometheus::Counter>(registry_, "lossd_unauthenticated_total",
+                                                    "Requests without the token or a certificate.")
+                           .Add({})) {}
+
+void Metrics::Observe(const CallRecord& call) {
+  prometheus::Labels labels = {{"op", call.op}, {"device", call.device}};
+  Time(call_seconds_, labels, "receive", call.receiving);
+  Time(call_seconds_, labels, "queue", call.queued);
+  Time(call_seconds_, labels, "compute", call.computing);
+  labels.insert({{"pool", call.pool}, {"reason", call.reason}});
+  calls_.Add(labels).Increment();
+}
+
+void Metrics::ObserveRequest(const std::string& method, const std::string& reason, Seconds total,
+                             Seconds sending) {
+  requests_.Add({{"method", method}, {"reason", reason}}).Increment();
+  Time(request_seconds_, {{"method", method}}, "total", total);
+  Time(request_seconds_, {{"method", method}}, "send", sending);
+}
+
+std::string Metrics::Text() const {
+  const prometheus::TextSerializer text;
+  return text.Serialize(registry_.Collect()) + text.Serialize(ReadDevices(pools_));
+}
+
+}  // namespace lossd::server

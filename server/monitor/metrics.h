@@ -1,0 +1,38 @@
+#ifndef LOSSD_SERVER_MONITOR_METRICS_H_
+#define LOSSD_SERVER_MONITOR_METRICS_H_
+
+#include <prometheus/counter.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include "server/engine/request.h"
+
+namespace lossd::server {
+
+// What docs/operations.md lists. No label comes from a client's own text. Thread-safe.
+class Metrics final : public CallObserver {
+ public:
+  explicit Metrics(const Pools& pools);
+
+  void Observe(const CallRecord& call) override;
+  // `sending` is the part of `total` since the reply's first message.
+  void ObserveRequest(const std::string& method, const std::string& reason, Seconds total,
+                      Seconds sending);
+  void CountUnauthenticated() { unauthenticated_.Increment(); }
+
+  // In Prometheus' text format.
+  std::string Text() const;
+
+ private:
+  const Pools& pools_;
+  prometheus::Registry registry_;
+  prometheus::Family<prometheus::Counter>& calls_;
+  prometheus::Family<prometheus::Histogram>& call_seconds_;
+  prometheus::Family<prometheus::Counter>& requests_;
+  prometheus::Family<prometheus::Histogram>& request_seconds_;
+  prometheus::Counter& unauthenticated_;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_MONITOR_METRICS_H_
