@@ -82,12 +82,16 @@ TEST(Rounding, Float16GoesToNearestEven) {
   EXPECT_EQ(FromFloat16(0x3c00), 1.0F);
   EXPECT_EQ(FromFloat16(0xfbff), -65504.0F);
   EXPECT_EQ(RoundToFloat16(-NAN), 0x7e00);
-  ExpectTiesToEven(0x7c00, 65520.0F, FromFloat16, [](float x) { return RoundToFloat16(x); });
+  ExpectTiesToEven(
+      0x7c00, 65520.0F, [](uint16_t x) { return FromFloat16(x); },
+      [](float x) { return RoundToFloat16(x); });
 }
 
 TEST(Rounding, Bfloat16GoesToNearestEven) {
   EXPECT_EQ(RoundToBfloat16(FromBits(0xffffffff)), 0x7fc0U);
-  ExpectTiesToEven(0x7f80, 0x1.ffp127F, FromBfloat16, [](float x) { return RoundToBfloat16(x); });
+  ExpectTiesToEven(
+      0x7f80, 0x1.ffp127F, [](uint16_t x) { return FromBfloat16(x); },
+      [](float x) { return RoundToBfloat16(x); });
 }
 
 TEST(Threefry, MatchesThePublishedVectors) {
