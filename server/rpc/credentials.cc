@@ -37,7 +37,8 @@ std::string_view ValueOf(std::span<const grpc_metadata> headers, std::string_vie
 bool Bears(std::string_view authorization, const std::string& token) {
   constexpr std::string_view kScheme = "Bearer ";
   return authorization.size() == kScheme.size() + token.size() &&
-         absl::EqualsIgnoreCase({authorization.data(), kScheme.size()}, "Bearer ") &&
+         absl::EqualsIgnoreCase(std::string(authorization.substr(0, kScheme.size())),
+                                std::string(kScheme)) &&
          CRYPTO_memcmp(&authorization[kScheme.size()], token.data(), token.size()) == 0;
 }
 
