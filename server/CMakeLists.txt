@@ -88,7 +88,7 @@ target_link_libraries(lossd_engine PUBLIC lossd_training)
 add_library(lossd_monitor STATIC monitor/http_port.cc monitor/logs.cc monitor/metrics.cc)
 target_link_libraries(lossd_monitor
   PUBLIC lossd_engine prometheus-cpp::core
-  PRIVATE civetweb gRPC::gpr nlohmann_json::nlohmann_json spdlog::spdlog)
+  PRIVATE civetweb gRPC::gpr nlohmann_json::nlohmann_json protobuf::libprotobuf spdlog::spdlog)
 
 add_library(lossd_rpc STATIC
   rpc/checkpoint_service.cc

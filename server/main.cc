@@ -83,7 +83,7 @@ class Watchdog {
     std::thread([wait, turn = turn_, own = ++*turn_] {
       std::this_thread::sleep_for(wait);
       if (*turn != own) return;
-      std::cerr << "A device's call has not ended, so lossd exits without it.\n";
+      spdlog::error("a device's call has not ended, so lossd exits without it");
       std::_Exit(EXIT_FAILURE);
     }).detach();
   }
@@ -145,14 +145,14 @@ Status Serve() {
   while (!stopped && Health(pools).ok()) stopped = stop.Await(std::chrono::milliseconds(100));
   server->ReportUnhealthy();
   if (http != nullptr) http->SetReady(false);
-  if (stopped) {
-    stop.Await(delay);  // A second signal cuts it short.
+  if (stopped) stop.Await(delay);  // A second signal cuts it short.
+  if (Health(pools).ok()) {
     LOSSD_RETURN_IF_ERROR(Close(std::move(server), checkpoints.get()));
   } else {
     spdlog::warn("{} Health is NOT_SERVING, and the server stops in {}.",
                  Health(pools).error().violations[0].message,
                  absl::FormatDuration(absl::FromChrono(failure_grace)));
-    stop.Await(failure_grace);
+    if (!stopped) stop.Await(failure_grace);
     LOSSD_RETURN_IF_ERROR(CloseAfterFailure(std::move(server), checkpoints.get()));
   }
   return Health(pools);

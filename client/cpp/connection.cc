@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "absl/strings/ascii.h"
 #include "google/rpc/status.pb.h"
 
 namespace lossd::client {
@@ -15,6 +16,12 @@ constexpr std::array kCodeNames = {
     "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION",
     "ABORTED",   "OUT_OF_RANGE",   "UNIMPLEMENTED",     "INTERNAL",           "UNAVAILABLE",
     "DATA_LOSS", "UNAUTHENTICATED"};
+
+// gRPC would log a header that it cannot send, and abort. This way the server refuses the token.
+std::string Authorization(const std::string& token) {
+  const std::string word(absl::StripAsciiWhitespace(token));
+  return std::ranges::all_of(word, absl::ascii_isprint) ? "Bearer " + word : "Bearer";
+}
 
 Connection::Stubs MakeStubs(const std::string& address, const std::optional<Tls>& tls) {
   grpc::ChannelArguments arguments;
@@ -36,7 +43,7 @@ Connection::Connection(const std::string& address, ClientOptions options)
     : address_(address), options_(std::move(options)), stubs_(MakeStubs(address, options_.tls)) {}
 
 void Connection::Prepare(grpc::ClientContext& context, bool with_deadline) const {
-  if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
+  if (!options_.token.empty()) context.AddMetadata("authorization", Authorization(options_.token));
   if (with_deadline && options_.timeout) {
     context.set_deadline(std::chrono::system_clock::now() + *options_.timeout);
   }
@@ -56,7 +63,8 @@ Status Connection::ToStatus(const grpc::Status& status) const {
       .reason = code < kCodeNames.size() ? kCodeNames[code] : "UNKNOWN",
       .message = "the request to " + address_ + " failed: " + status.error_message()};
   if (code == grpc::UNAVAILABLE)
-    violation.fix = "check that lossd is listening on that address, with the same use of TLS.";
+    violation.fix =
+        "check that lossd is listening there, and that any TLS certificates are trusted.";
   if (code == grpc::DEADLINE_EXCEEDED) violation.fix = "raise the timeout, or send less at once.";
   return violation;
 }

@@ -78,7 +78,8 @@ Result<Checkpoint> Checkpoints::RollBack(const std::string& name) {
   LOSSD_ASSIGN_OR_RETURN(Checkpoint restored, RestoreNow(name));
   LOSSD_ASSIGN_OR_RETURN(const Checkpoint newest, folder_->Find(""));
   if (restored.folder == newest.folder) return restored;
-  const Result<Checkpoint> saved = SaveNow(kAutomatic);
+  // Not as an automatic one, which would push out those that hold the latest training.
+  const Result<Checkpoint> saved = SaveNow("restored");
   if (saved.ok()) return restored;
   Violation failure = saved.error().violations[0];
   failure.message = "it was restored, but a restart would undo that: " + failure.message;

@@ -35,8 +35,8 @@ Result<std::unique_ptr<HttpPort>> HttpPort::Start(const std::string& address,
   std::unique_ptr<HttpPort> port(new HttpPort(metrics));
   // It answers every request, so the library never serves a file.
   const mg_callbacks callbacks = {.begin_request = Answer};
-  std::array<const char*, 7> options = {"listening_ports",    address.c_str(), "num_threads", "8",
-                                        "request_timeout_ms", "2000",          nullptr};
+  std::array<const char*, 7> options = {"listening_ports",    address.c_str(), "num_threads", "32",
+                                        "request_timeout_ms", "500",           nullptr};
   mg_init_library(0);
   if (IsOneAddress(address)) port->context_ = mg_start(&callbacks, port.get(), options.data());
   mg_server_port bound = {};

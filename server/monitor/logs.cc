@@ -1,5 +1,6 @@
 #include "server/monitor/logs.h"
 
+#include <google/protobuf/stubs/logging.h>
 #include <grpc/support/log.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
@@ -65,6 +66,11 @@ void LogForGrpc(gpr_log_func_args* record) {
       "gRPC: {}", Dump(record->message));
 }
 
+void LogForProtobuf(google::protobuf::LogLevel /*level*/, const char* /*file*/, int /*line*/,
+                    const std::string& message) {
+  spdlog::warn("Protobuf: {}", Dump(message));
+}
+
 }  // namespace
 
 Status StartLogs(const std::string& format, const std::string& level) {
@@ -73,6 +79,7 @@ Status StartLogs(const std::string& format, const std::string& level) {
   spdlog::register_logger(logger->clone(kRequestLogger));
   spdlog::set_formatter(std::make_unique<Formatter>(format == "json"));
   gpr_set_log_function(LogForGrpc);
+  google::protobuf::SetLogHandler(LogForProtobuf);
   const auto check = [](const char* flag, const std::string& value,
                         const std::vector<std::string>& known) -> Status {
     if (std::ranges::find(known, value) != known.end()) return Ok{};
@@ -85,7 +92,7 @@ Status StartLogs(const std::string& format, const std::string& level) {
 }
 
 void LogRequest(const RequestRecord& request) {
-  const auto level = request.error.empty() ? spdlog::level::debug : spdlog::level::info;
+  const auto level = request.reason == "OK" ? spdlog::level::debug : spdlog::level::info;
   if (!spdlog::should_log(level)) return;
   const std::shared_ptr<spdlog::logger> logger = spdlog::get(kRequestLogger);
   if (logger == nullptr) return;

@@ -7,8 +7,8 @@
 
 namespace lossd::server {
 
-// Sends spdlog's and gRPC's logs to standard error. `format` is "text" or "json"; `level` is
-// "debug", "info", "warning" or "error". Call it before any thread starts.
+// Sends its own logs, gRPC's and Protobuf's to standard error. `format` is "text" or "json";
+// `level` is "debug", "info", "warning" or "error". Call it before any thread starts.
 Status StartLogs(const std::string& format, const std::string& level);
 
 // Any of the strings may hold any bytes: each is logged as one quoted value.
@@ -16,8 +16,8 @@ struct RequestRecord {
   std::string id;
   std::string method;
   std::string peer;
-  std::string reason;
-  std::string error;  // Empty for a success, which is logged only at "debug".
+  std::string reason;  // "OK" is logged only at "debug".
+  std::string error;
   double seconds = 0;
 };
 

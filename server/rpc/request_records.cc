@@ -50,16 +50,20 @@ class Recorder final : public grpc::experimental::Interceptor {
     std::string id = ClientsId(context_);
     if (id.empty()) id = absl::StrFormat("%016x", number_);
     batch.GetSendTrailingMetadata()->emplace(kIdHeader, id);
-    const std::string reason = ReasonOf(status);
+    // A cancelled stream would pass for one that ended too soon.
+    const bool was_cancelled = context_.IsCancelled();
+    const std::string reason = was_cancelled ? Cancellation::kReason : ReasonOf(status);
     const Seconds total = now - start_;
     metrics_.ObserveRequest(method_, reason, total, now - replying_since_.value_or(now));
-    LogRequest({id, method_, context_.peer(), reason, status.error_message(), total.count()});
+    LogRequest(
+        {id, method_, peer_, reason, was_cancelled ? "" : status.error_message(), total.count()});
   }
 
   Metrics& metrics_;
   grpc::ServerContextBase& context_;
   const std::string method_;
   const uint64_t number_;
+  const std::string peer_ = context_.peer();  // It is unknown once the client has gone.
   const Clock::time_point start_ = Clock::now();
   std::optional<Clock::time_point> replying_since_;
 };

@@ -69,6 +69,7 @@ class Sender : public Reactor {
   }
 
   void OnWriteDone(bool ok) override {
+    StopWaiting();
     if (!ok) return this->Finish(grpc::Status::CANCELLED);
     const BufferPtr buffer = downloads_.front();
     const int64_t size = std::min(kChunkBytes, buffer->size() - sent_);
@@ -121,13 +122,17 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
 
   void OnReadDone(bool ok) override {
     bytes_this_wait_ += incoming_.Length();
-    if (!receiver_ || bytes_this_wait_ >= kLeastProgress) {
-      bytes_this_wait_ = 0;
-      WaitForClient();
-    }
+    const bool has_moved_on = !receiver_ || bytes_this_wait_ >= kLeastProgress;
+    if (has_moved_on) StopWaiting();
     Status status = ok ? TakeMessage() : CheckComplete();
     incoming_.Clear();
-    if (status.ok() && ok) return StartRead(&incoming_);
+    if (status.ok() && ok) {
+      if (has_moved_on) {
+        bytes_this_wait_ = 0;
+        WaitForClient();
+      }
+      return StartRead(&incoming_);
+    }
     StopWaiting();
     receiver_.reset();
     auto run = std::exchange(run_, nullptr);

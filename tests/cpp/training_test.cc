@@ -25,7 +25,7 @@ class Training : public testing::Test {
   Training() {
     for (const char* name : {"cpu:0", "cpu:1"})
       EXPECT_TRUE(engine.Put({name}, arena.Floats({2, 1}, {0, 0}), {name}).ok());
-    ticket = *Later<Ticket>([&](auto done) {
+    ticket = *Later<Ticket>([&](const auto& done) {
                 trainer.Join({{{"cpu:0"}, {"cpu:1"}}, "sgd"}, done);
               }).get();
   }
@@ -45,8 +45,9 @@ class Training : public testing::Test {
 
   std::future<Result<Outcome>> Step() {
     ++ticket.sequence;
-    return Later<Outcome>(
-        [&](auto done) { trainer.Arrive(ticket, Hyperparameters{{{"lr", 1.0}}}, 0, {done}); });
+    return Later<Outcome>([&](const auto& done) {
+      trainer.Arrive(ticket, Hyperparameters{{{"lr", 1.0}}}, 0, {done});
+    });
   }
 
   // Keeps a device from its later jobs while the result lives.
@@ -109,7 +110,8 @@ TEST_F(Training, HalfAStepIsNeitherServedNorSaved) {
   const auto checkpoints =
       *Checkpoints::Open(engine.engine().pools, engine.store(), trainer, folder, {});
   const auto save = [&] {
-    return Blame(Later<Checkpoint>([&](auto done) { checkpoints->Save("good", done); }).get());
+    return Blame(
+        Later<Checkpoint>([&](const auto& done) { checkpoints->Save("good", done); }).get());
   };
   ASSERT_EQ(save(), "ok");
   ASSERT_EQ(Blame(engine.Compute(Backward())), "ok");
@@ -125,8 +127,9 @@ TEST_F(Training, HalfAStepIsNeitherServedNorSaved) {
   EXPECT_EQ(Blame(engine.Compute(Lookup("cpu:0"))), "STATE_LOST weight");
   EXPECT_EQ(Blame(Step().get()), "STATE_LOST name");
   EXPECT_EQ(save(), "STATE_LOST name");
-  EXPECT_EQ(Blame(Later<Checkpoint>([&](auto done) { checkpoints->Restore("", done); }).get()),
-            "ok");
+  EXPECT_EQ(
+      Blame(Later<Checkpoint>([&](const auto& done) { checkpoints->Restore("", done); }).get()),
+      "ok");
   EXPECT_EQ(FirstOf("cpu:0"), 0);
   std::filesystem::remove_all(folder);
 }

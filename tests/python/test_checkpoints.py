@@ -125,11 +125,12 @@ def test_restoring_by_name_rolls_back_and_old_handles_get_state_lost(tmp_path, u
             table.numpy()
         with refused("STATE_LOST", "ticket"):
             group.step()
-        assert [saved.name for saved in client.checkpoints.list()] == ["early", "auto", "auto"]
+        names = [saved.name for saved in client.checkpoints.list()]
+        assert names == ["early", "auto", "auto", "restored"]
         with refused("CHECKPOINT_NOT_FOUND", "name", says="did you mean 'early'"):
             client.checkpoints.restore("erly")
         client.checkpoints.delete("auto")
-        assert [saved.name for saved in client.checkpoints.list()] == ["early"]
+        assert [saved.name for saved in client.checkpoints.list()] == ["early", "restored"]
 
 
 def test_a_crash_does_not_undo_a_rollback(tmp_path):

@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness import Server, eventually, memory_used, refused
 from lossd.v1 import residents_pb2
+from test_monitoring import Monitored
 from test_wire import LENGTHS, SERVICE, chunk, header, put_header
 
 pytestmark = pytest.mark.once
@@ -30,7 +31,7 @@ def upload(server, method, first):
 @pytest.mark.parametrize("trickle", [b"", b"x"])
 def test_a_stalled_upload_loses_its_reservation(trickle):
     with (
-        Server("--stall_timeout=300ms") as server,
+        Monitored("--stall_timeout=2s") as server,
         server.connect() as client,
         upload(server, "PutTensorStream", put_header("t", 1 << 20)) as (call, messages),
     ):
@@ -39,14 +40,15 @@ def test_a_stalled_upload_loses_its_reservation(trickle):
         assert call.code() == grpc.StatusCode.CANCELLED
         eventually(lambda: memory_used(client) == 0)
         assert client.list() == []
+        eventually(lambda: server.total("lossd_requests_total", reason="CANCELLED") == 1)
 
 
 def test_an_upload_that_is_slow_but_moves_may_outlast_the_timeout():
     with (
-        Server("--stall_timeout=1s") as server,
-        upload(server, "PutTensorStream", put_header("t", 15 << 16)) as (call, messages),
+        Server("--stall_timeout=2s") as server,
+        upload(server, "PutTensorStream", put_header("t", 30 << 16)) as (call, messages),
     ):
-        for _ in range(15):
+        for _ in range(30):
             time.sleep(0.1)
             messages.put(chunk(bytes(1 << 16)))
         messages.put(None)
@@ -67,10 +69,11 @@ def test_a_stalled_download_holds_up_a_step_only_until_the_timeout():
         assert (caught.value.code(), group.steps) == (grpc.StatusCode.CANCELLED, 1)
 
 
-def test_a_full_queue_refuses_at_once_and_spares_other_devices():
+def test_a_full_queue_refuses_at_once_and_spares_other_devices(monkeypatch):
+    monkeypatch.setattr("lossd._transport._RETRY_PAUSES", ())
     arguments = {"lengths": np.array([1])}
     with (
-        Server("--max_queued_calls=1", "--devices=cpu:0,cpu:1") as server,
+        Monitored("--max_queued_calls=1", "--devices=cpu:0,cpu:1") as server,
         server.connect() as client,
         ThreadPoolExecutor() as threads,
         upload(server, "ComputeStream", header()) as (call, messages),
@@ -81,8 +84,9 @@ def test_a_full_queue_refuses_at_once_and_spares_other_devices():
         assert caught.value.retry_after > 0
         assert client.compute("lengths_to_offsets", arguments).device == "cpu:1"
 
+        monkeypatch.setattr("lossd._transport._RETRY_PAUSES", [0] * 200)
         retried = threads.submit(client.compute, "lengths_to_offsets", arguments, device="cpu:0")
-        time.sleep(0.05)
+        eventually(lambda: server.total("lossd_requests_total", reason="OVERLOADED") > 2)
         messages.put(chunk(LENGTHS))
         messages.put(None)
         assert (len(list(call)), retried.result().device) == (2, "cpu:0")

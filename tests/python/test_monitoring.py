@@ -94,6 +94,8 @@ def id_of_a_failed_get(server, name, metadata=()):
 def test_json_logs_have_the_request_id_that_the_client_got():
     with Server("--log_format=json", "--log_level=debug", stderr=subprocess.PIPE) as server:
         assert id_of_a_failed_get(server, NASTY, [("x-request-id", 'my "own"')]) == 'my "own"'
+        with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError):
+            channel.unary_unary(SERVICE + "ListTensors")(b"\x0a\x01\xff")  # Not UTF-8.
         with server.connect() as client:
             client.describe()
             with refused("TENSOR_NOT_FOUND", "name") as caught:
@@ -102,7 +104,7 @@ def test_json_logs_have_the_request_id_that_the_client_got():
     requests = {record["request_id"]: record for record in records if "request_id" in record}
     assert "error forged" in requests['my "own"']["error"]
     assert requests[caught.value.request_id]["error"] == str(caught.value)
-    assert [(r["level"], r["method"], r["reason"]) for r in requests.values()][1:] == [
+    assert [(r["level"], r["method"], r["reason"]) for r in requests.values()][-2:] == [
         ("debug", "Describe", "OK"),
         ("info", "GetTensor", "TENSOR_NOT_FOUND"),
     ]

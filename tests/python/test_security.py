@@ -71,7 +71,9 @@ def tls_flags(pem, who="server"):
 
 def test_a_token_guards_every_service_but_health_and_is_never_logged(tmp_path, monkeypatch):
     (tmp_path / "token").write_text(TOKEN + "\n")
-    with Server(f"--token_file={tmp_path}/token", stderr=subprocess.PIPE) as server:
+    with Server(
+        f"--token_file={tmp_path}/token", "--log_level=debug", stderr=subprocess.PIPE
+    ) as server:
         with grpc.insecure_channel(server.address) as channel:
             assert_only_health_answers(channel)
             for wrong in [TOKEN[:-1], TOKEN + "x", TOKEN[:-1] + "x", ""]:
@@ -87,7 +89,7 @@ def test_a_token_guards_every_service_but_health_and_is_never_logged(tmp_path, m
         monkeypatch.setenv("LOSSD_TOKEN", TOKEN)
         with server.connect() as client:
             assert_served(client)
-    assert TOKEN[:-1] not in server.log
+    assert ("request_id" in server.log, TOKEN[:-1] in server.log) == (True, False)
 
 
 def test_with_tls_a_client_checks_the_server(pem, monkeypatch):

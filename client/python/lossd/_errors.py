@@ -13,7 +13,7 @@ from lossd.v1 import errors_pb2, tensor_pb2
 
 _TRANSPORT_FIXES = {
     grpc.StatusCode.UNAVAILABLE: (
-        "check that lossd is listening on that address, with the same use of TLS."
+        "check that lossd is listening there, and that any TLS certificates are trusted."
     ),
     grpc.StatusCode.DEADLINE_EXCEEDED: "raise the client's timeout, or send less at once.",
 }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lossd import _wire
-from lossd._errors import Error
+from lossd._errors import Error, local_error
 from lossd._placed import device_name
 from lossd._transport import MAX_UNARY_BYTES, Transport
 from lossd.v1 import residents_pb2, training_pb2
@@ -74,9 +74,11 @@ class Resident:
 
     def load_optimizer_state(self, steps: int, tensors: Mapping[str, object]) -> None:
         """Replaces what `optimizer_state` gives. It must be in a group."""
-        # The writes come first, so that the wrong kind of state is refused before any is dropped.
-        for name, values in tensors.items():
-            self._write(name, values)
+        arrays = {name: _wire.to_array(name, values) for name, values in tensors.items()}
+        _check_state(self.shape, steps, arrays)
+        # So the server refuses the state of another optimizer at the first write, if at all.
+        for name in sorted(arrays, key=lambda name: name == "master"):
+            self._write(name, arrays[name])
         request = training_pb2.ResetOptimizerStateRequest(
             resident=reference(self), steps=steps, keep=tensors
         )
@@ -185,6 +187,24 @@ def upload(
         lambda raw, _: residents_pb2.PutTensorStreamResponse.FromString(raw).header.resident,
         once=once,
     )
+
+
+def _check_state(shape: tuple[int, ...], steps: int, arrays: Mapping[str, _wire.Array]) -> None:
+    """Refuses what would fail only after a part of it had been written."""
+    names = arrays.keys() - {"master"}
+    wrong = [] if steps >= 0 else ["steps"]
+    if len(names) > 1:
+        wrong += sorted(names - {"exp_avg", "exp_avg_sq"})
+    for name, array in arrays.items():
+        fits = array.shape == shape or (name == "sum" and array.shape == shape[:1])
+        if not fits or array.dtype != np.float32:
+            wrong.append(name)
+    if wrong:
+        message = (
+            f"'{wrong[0]}' cannot be in the optimizer state of a weight of shape {list(shape)}."
+        )
+        fix = "load float32 state of the same kind of optimizer, for a weight of that shape."
+        raise local_error("INVALID_VALUE", wrong[:1], message, fix)
 
 
 def _try_to_delete(resident: Resident) -> None:

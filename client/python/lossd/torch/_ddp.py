@@ -22,7 +22,9 @@ def watch_ddp() -> None:
     def notice(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
         if isinstance(parent, DistributedDataParallel) and name == "module":
             _wrappers.add(parent)
-            take_first_ranks(child.parameters(), parent.process_group)
+            ignored = getattr(child, "_ddp_params_and_buffers_to_ignore", ())
+            synced = [p for key, p in child.named_parameters() if key not in ignored]
+            take_first_ranks(synced, parent.process_group)
 
     register_module_module_registration_hook(notice)
 

@@ -68,7 +68,7 @@ class RemoteTensor(torch.Tensor):
                 return func(self._empty(self.resident.shape, "meta"), *rest, **kwargs)
             if name == ".grad" and self._gradient is not None:
                 return self._gradient
-            if name == ".grad=" and rest[0] is None:
+            if name == ".grad=" and (not rest or rest[0] is None):  # Nothing, for `del`.
                 self._gradient = None
             elif name == ".grad=" and rest[0] is self._gradient:
                 return None

@@ -89,7 +89,7 @@ Global___SaveCheckpointResponse: _TypeAlias = SaveCheckpointResponse  # noqa: Y0
 @_typing.final
 class RestoreCheckpointRequest(_message.Message):
     """Replaces the residents whose names the checkpoint has, with new incarnations. Others stay.
-    Unless it is the newest, the result is then saved as "auto".
+    Unless it is the newest, the result is then saved as "restored".
     """
 
     DESCRIPTOR: _descriptor.Descriptor
