@@ -33,8 +33,13 @@ std::string ClientsId(const grpc::ServerContextBase& context) {
 // gRPC may call it for a stream's reads and writes at once, but each touches its own fields.
 class Recorder final : public grpc::experimental::Interceptor {
  public:
-  Recorder(Metrics& metrics, grpc::ServerContextBase& context, std::string method, uint64_t number)
-      : metrics_(metrics), context_(context), method_(std::move(method)), number_(number) {}
+  Recorder(Metrics& metrics, grpc::ServerContextBase& context, std::string method, uint64_t number,
+           std::shared_ptr<void> presence)
+      : presence_(std::move(presence)),
+        metrics_(metrics),
+        context_(context),
+        method_(std::move(method)),
+        number_(number) {}
 
   void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
     if (batch->QueryInterceptionHookPoint(Hook::PRE_SEND_MESSAGE) && !replying_since_)
@@ -59,6 +64,7 @@ class Recorder final : public grpc::experimental::Interceptor {
         {id, method_, peer_, reason, was_cancelled ? "" : status.error_message(), total.count()});
   }
 
+  const std::shared_ptr<void> presence_;
   Metrics& metrics_;
   grpc::ServerContextBase& context_;
   const std::string method_;
@@ -70,7 +76,8 @@ class Recorder final : public grpc::experimental::Interceptor {
 
 class Factory final : public grpc::experimental::ServerInterceptorFactoryInterface {
  public:
-  explicit Factory(Metrics& metrics) : metrics_(metrics) {}
+  Factory(Metrics& metrics, std::weak_ptr<void> presence)
+      : metrics_(metrics), presence_(std::move(presence)) {}
 
   grpc::experimental::Interceptor* CreateServerInterceptor(
       grpc::experimental::ServerRpcInfo* call) override {
@@ -81,19 +88,21 @@ class Factory final : public grpc::experimental::ServerInterceptorFactoryInterfa
     const auto* const method =
         google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(path.substr(1));
     if (method == nullptr) return nullptr;
-    return new Recorder(metrics_, *call->server_context(), method->name(), next_number_++);
+    return new Recorder(metrics_, *call->server_context(), method->name(), next_number_++,
+                        presence_.lock());
   }
 
  private:
   Metrics& metrics_;
+  const std::weak_ptr<void> presence_;
   std::atomic<uint64_t> next_number_ = uint64_t{std::random_device()()} << 32;
 };
 
 }  // namespace
 
 std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface> RecordRequests(
-    Metrics& metrics) {
-  return std::make_unique<Factory>(metrics);
+    Metrics& metrics, std::weak_ptr<void> presence) {
+  return std::make_unique<Factory>(metrics, std::move(presence));
 }
 
 }  // namespace lossd::server

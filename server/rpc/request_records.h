@@ -9,9 +9,10 @@
 
 namespace lossd::server {
 
-// Gives each request of lossd's services an id, and logs and counts it when it ends.
+// Gives each request of lossd's services an id, and logs and counts it when it ends. Each
+// holds a copy of `presence` until gRPC is done with it.
 std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface> RecordRequests(
-    Metrics& metrics);
+    Metrics& metrics, std::weak_ptr<void> presence);
 
 }  // namespace lossd::server
 

@@ -7,6 +7,7 @@
 #include <grpcpp/server_builder.h>
 
 #include <chrono>
+#include <future>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -21,6 +22,9 @@ namespace {
 
 // A message is buffered whole before anything can admit it. Larger tensors come in chunks.
 constexpr int kMaxMessageBytes = 16 << 20;
+
+// For the last replies to leave, before a server that stops closes its connections.
+constexpr auto kLastWrites = std::chrono::milliseconds(250);
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -60,7 +64,16 @@ class GrpcServer final : public Server {
     ReportUnhealthy();
     lease_streams_.Close();
     trainer_.Close();
-    server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+    const std::future<void> stopped = std::async(std::launch::async, [this] {
+      server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+    });
+    // gRPC would also wait for health watches, and for idle clients that do not answer its goodbye.
+    bool was_idle = false;
+    while (stopped.wait_for(kLastWrites) == std::future_status::timeout) {
+      const bool is_idle = presence_.use_count() == 1;
+      if (is_idle && was_idle) grpc_server_cancel_all_calls(server_->c_server());
+      was_idle = is_idle;
+    }
   }
 
   bool Listen(const std::string& address, const Security& security, Metrics& metrics) {
@@ -72,7 +85,7 @@ class GrpcServer final : public Server {
     builder.AddListeningPort(
         address, MakeCredentials(security, [&metrics] { metrics.CountUnauthenticated(); }), &port);
     std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> recorders;
-    recorders.push_back(RecordRequests(metrics));
+    recorders.push_back(RecordRequests(metrics, presence_));
     builder.experimental().SetInterceptorCreators(std::move(recorders));
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
@@ -90,6 +103,7 @@ class GrpcServer final : public Server {
   void ReportUnhealthy() override { server_->GetHealthCheckService()->Shutdown(); }
 
  private:
+  const std::shared_ptr<void> presence_ = std::make_shared<int>();  // Each open request shares it.
   Trainer& trainer_;
   StallWatch stalls_;
   LeaseStreams lease_streams_;

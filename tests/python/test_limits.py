@@ -105,3 +105,21 @@ def test_after_sigterm_it_is_not_ready_but_serves_for_the_delay_and_saves_that_t
         client.put("late", [1])
     with Server(f"--data_dir={tmp_path}") as server, server.connect() as client:
         assert client.get("late").shape == (1,)
+
+
+def test_a_stop_waits_for_an_open_request_but_not_for_a_health_watch():
+    with (
+        Server() as server,
+        server.connect() as client,
+        grpc.insecure_channel(server.address) as channel,
+        upload(server, "ComputeStream", header()) as (call, messages),
+    ):
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        next(watch)
+        eventually(lambda: client.describe().devices["cpu:0"].active_calls == 1)
+        server.process.terminate()
+        time.sleep(1)
+        messages.put(chunk(LENGTHS))
+        messages.put(None)
+        assert len(list(call)) == 2
+        server.process.wait(timeout=7)  # Before the 10 seconds of the drain have passed.
