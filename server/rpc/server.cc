@@ -116,6 +116,8 @@ class GrpcServer final : public Server {
 
 Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, Checkpoints* checkpoints,
                                               Metrics& metrics, const ListenOptions& options) {
+  // Never matched by a shutdown, in which gRPC would wait up to 10 seconds for a poller of its own.
+  grpc_init();
   const std::string& address = options.address;
   auto server = std::make_unique<GrpcServer>(engine, checkpoints, options.stall_timeout);
   if ((IsUnix(address) || HasPort(address)) && server->Listen(address, options.security, metrics)) {
