@@ -1,8 +1,6 @@
 // Three passes over a row: its maximum, its sums, and its gradients. A row of up to 8,192 classes
 // stays in registers between them, and is read once. A longer one is read in each pass.
 
-#include <functional>
-
 #include "kernels/cuda/row_shapes.cuh"
 #include "kernels/math/cross_entropy.h"
 #include "kernels/math/elements.h"
@@ -28,8 +26,7 @@ class Row {
         counts_(exists_ && (args.targets == nullptr || target_ != args.ignore_index)),
         width_per_warp_(width_per_warp) {}
 
-  // Returns, in one thread, whether the row's first maximum is its target.
-  LOSSD_DEVICE bool Run() {
+  LOSSD_DEVICE void Run() {
     FindMaximum();
     Sum();
     if (counts_) {
@@ -38,17 +35,15 @@ class Row {
     } else if (exists_) {
       Clear();
     }
-    return counts_ && has_target_ && is_first_maximum_ && IsNumber(exp_sum_);
   }
 
  private:
-  using Tile = typename Shape::Tile;
-  using TileValues = typename Tile::Values;
+  using Tile = cuda::Tile<Shape::kThreads>;
 
   // Calls body(tile, first class) for this thread's tiles of a row of `classes`.
   template <class Body>
   LOSSD_DEVICE void ForEachTile(int64_t classes, Body body) const {
-    Shape::ForEachTile(classes, width_per_warp_, [&](int64_t first) LOSSD_LOOP_BODY {
+    Shape::ForEachTile(classes, width_per_warp_, [&](int64_t first) {
       body(Tile(start_ + first * args_.inner, classes - first, args_.inner), first);
     });
   }
@@ -67,7 +62,7 @@ class Row {
       tile.Assign(weights, [](int, int) { return 1.0F; });
     } else if constexpr (Shape::kKeepsRow) {
       tile.Assign(weights, [&](int q, int c) {
-        return tile.Has(q, c) ? staged_weights[static_cast<int>(first) + tile.Position(q, c)]
+        return tile[q].Has(c) ? staged_weights[static_cast<int>(first) + tile[q].Position(c)]
                               : 0.0F;
       });
     } else {
@@ -81,14 +76,14 @@ class Row {
     } else {
       const int target = TargetFrom(first);
       tile.Assign(masses_,
-                  [&](int q, int c) { return tile.Position(q, c) == target ? 1.0F : 0.0F; });
+                  [&](int q, int c) { return tile[q].Position(c) == target ? 1.0F : 0.0F; });
     }
-    const Smoothing smoothing = SmoothingOf(args_);
     TileValues weights;
     LoadWeights(tile, first, weights);
-    tile.ForEach(
-        [&](int q, int c) { masses_[q][c] = ClassMass(masses_[q][c], weights[q][c], smoothing); });
-    tile.ZeroAbsent(masses_);
+    const Smoothing smoothing = SmoothingOf(args_);
+    tile.ForEach([&](int q, int c) {
+      masses_[q][c] = tile[q].Has(c) ? ClassMass(masses_[q][c], weights[q][c], smoothing) : 0.0F;
+    });
   }
 
   // Absent logits are -inf, so they add +0 to the sum of these.
@@ -96,22 +91,17 @@ class Row {
 
   LOSSD_DEVICE void FindMaximum() {
     float maxima[] = {-kInfinity, -kInfinity};  // Of all classes, and of those before the target.
-    ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) LOSSD_LOOP_BODY {
+    ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) {
       LoadLogits(tile);
-      float largest = -kInfinity;
-      tile.ForEach([&](int q, int c) { largest = fmaxf(largest, values_[q][c]); });
-      maxima[0] = fmaxf(maxima[0], largest);
       const int target = TargetFrom(first);
-      if (target == kTile) {
-        maxima[1] = fmaxf(maxima[1], largest);
-      } else if (target >= 0) {
-        tile.ForEach([&](int q, int c) {
-          const int position = tile.Position(q, c);
-          if (position < target) maxima[1] = fmaxf(maxima[1], values_[q][c]);
-          if (position == target) target_logit_ = values_[q][c];
-        });
-        has_target_ = tile.Holds(target);
-      }
+      tile.ForEach([&](int q, int c) {
+        const float logit = values_[q][c];
+        const int position = tile[q].Position(c);
+        maxima[0] = fmaxf(maxima[0], logit);
+        maxima[1] = fmaxf(maxima[1], position < target ? logit : -kInfinity);
+        target_logit_ = position == target ? logit : target_logit_;
+        has_target_ |= position == target;
+      });
     });
     for (float& maximum : maxima) maximum = CombineThreads<Shape::kThreads>(maximum, Larger());
     Shape::Combine(maxima, Larger());
@@ -123,7 +113,7 @@ class Row {
     typename Shape::Tree exps;
     typename Shape::Tree masses;
     typename Shape::Tree shortfalls;
-    ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) LOSSD_LOOP_BODY {
+    ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) {
       if constexpr (!kOneMass) LoadMasses(tile, first);
       if constexpr (!Shape::kKeepsRow) LoadLogits(tile);
       if constexpr (kOneMass) {
@@ -156,31 +146,32 @@ class Row {
     args_.losses[row_] =
         Canonical(kOneMass ? Weigh(total_mass_, Surprise(target_logit_, maximum_, log_sum))
                            : SpreadLoss(total_mass_, log_sum, shortfall_));
+    if (args_.correct != nullptr && has_target_ && is_first_maximum_ && IsNumber(exp_sum_)) {
+      Increment(args_.correct);
+    }
   }
 
   LOSSD_DEVICE void WriteGradients() {
     if (args_.grad_logits.data == nullptr && args_.grad_probabilities.data == nullptr) return;
     const float upstream = Load(args_.upstream, row_);
     const float scale = SoftmaxScale(upstream, total_mass_, exp_sum_);
-    ForEachTile(args_.classes, [&](const Tile& tile, int64_t first) LOSSD_LOOP_BODY {
+    ForEachTile(args_.classes, [&](const Tile& tile, int64_t first) {
       if constexpr (kOneMass) {
-        WriteMasslessGradients(tile, scale);
+        WriteOneMassGradient(tile, TargetFrom(first), scale, upstream);
       } else {
         WriteSpreadGradients(tile, first, scale, upstream);
       }
     });
-    if (kOneMass && has_target_) {  // Over what this same thread has just written there.
-      Store(args_.grad_logits, start_ + target_ * args_.inner,
-            LogitGradient(Exp(target_logit_ - maximum_), total_mass_, scale, upstream));
-    }
   }
 
-  LOSSD_DEVICE void WriteMasslessGradients(const Tile& tile, float scale) {
+  LOSSD_DEVICE void WriteOneMassGradient(const Tile& tile, int target, float scale,
+                                         float upstream) {
     if constexpr (!Shape::kKeepsRow) LoadLogits(tile);
-    tile.ForEach([&](int q, int c) {
-      values_[q][c] = MasslessGradient(Shape::kKeepsRow ? values_[q][c] : ExpOf(q, c), scale);
+    tile.Store(args_.grad_logits, [&](int q, int c) {
+      const float exp = Shape::kKeepsRow ? values_[q][c] : ExpOf(q, c);
+      return Select(tile[q].Position(c) == target, LogitGradient(exp, total_mass_, scale, upstream),
+                    MasslessGradient(exp, scale));
     });
-    tile.Store(args_.grad_logits, values_);
   }
 
   LOSSD_DEVICE void WriteSpreadGradients(const Tile& tile, int64_t first, float scale,
@@ -190,27 +181,27 @@ class Row {
       LoadLogits(tile);
     }
     if (args_.grad_logits.data != nullptr) {
-      tile.ForEach([&](int q, int c) {
-        masses_[q][c] = LogitGradient(ExpOf(q, c), masses_[q][c], scale, upstream);
+      tile.Store(args_.grad_logits, [&](int q, int c) {
+        return LogitGradient(ExpOf(q, c), masses_[q][c], scale, upstream);
       });
-      tile.Store(args_.grad_logits, masses_);
     }
     if (args_.grad_probabilities.data == nullptr) return;
     TileValues weights;
     LoadWeights(tile, first, weights);
     const float log_sum = Log(exp_sum_);
     const Smoothing smoothing = SmoothingOf(args_);
-    tile.ForEach([&](int q, int c) {
-      values_[q][c] = ProbabilityGradient(Surprise(values_[q][c], maximum_, log_sum), weights[q][c],
-                                          smoothing, upstream);
+    tile.Store(args_.grad_probabilities, [&](int q, int c) {
+      return ProbabilityGradient(Surprise(values_[q][c], maximum_, log_sum), weights[q][c],
+                                 smoothing, upstream);
     });
-    tile.Store(args_.grad_probabilities, values_);
   }
 
   LOSSD_DEVICE void Clear() const {
     if (threadIdx.x == 0) args_.losses[row_] = 0.0F;
-    ForEachTile(args_.classes,
-                [&](const Tile& tile, int64_t /*first*/) { tile.Store(args_.grad_logits, {}); });
+    if (args_.grad_logits.data == nullptr) return;
+    ForEachTile(args_.classes, [&](const Tile& tile, int64_t /*first*/) {
+      tile.Store(args_.grad_logits, [](int, int) { return 0.0F; });
+    });
   }
 
   const CrossEntropy& args_;
@@ -221,7 +212,7 @@ class Row {
   const bool counts_;
   const int64_t width_per_warp_;
   TileValues values_;  // Logits. With one mass, their exponentials replace them.
-  TileValues masses_;  // Gradients replace these and the logits, to be stored.
+  TileValues masses_;
   bool has_target_ = false;
   bool is_first_maximum_ = false;
   float target_logit_ = 0.0F;
@@ -246,17 +237,10 @@ __global__ void __launch_bounds__(Shape::kMostThreads)
     }
     __syncthreads();
   }
-  unsigned correct = 0;
   const int64_t step = int64_t{gridDim.x} * blockDim.y;
   for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < args.outer * args.inner;
        first += step) {
-    if (Row<Shape, kOneMass>(args, first + threadIdx.y, width_per_warp).Run()) ++correct;
-  }
-  // Once for a warp, since atomics on one address take turns.
-  correct = CombineThreads<kWarp>(correct, std::plus<>());
-  if (args.correct != nullptr && correct > 0 &&
-      (threadIdx.y * blockDim.x + threadIdx.x) % kWarp == 0) {
-    AddTo(args.correct, correct);
+    Row<Shape, kOneMass>(args, first + threadIdx.y, width_per_warp).Run();
   }
 }
 
@@ -281,8 +265,7 @@ cudaError_t LaunchAs(const CrossEntropy& args, const LaunchContext& context) {
 }  // namespace
 
 cudaError_t Launch(const CrossEntropy& args, const LaunchContext& context) {
-  if (args.classes <= NarrowRows<1>::kMostWidth) return LaunchAs<NarrowRows<1>>(args, context);
-  if (args.classes <= NarrowRows<4>::kMostWidth) return LaunchAs<NarrowRows<4>>(args, context);
+  if (args.classes <= NarrowRows::kMostWidth) return LaunchAs<NarrowRows>(args, context);
   if (args.classes <= ShortRows::kMostWidth) return LaunchAs<ShortRows>(args, context);
   return LaunchAs<LongRows<16>>(args, context);
 }

@@ -73,8 +73,8 @@ LOSSD_DEVICE void WarpLoop(int64_t count, Body body) {
 LOSSD_DEVICE void LowerTo(int64_t* least, int64_t value) {
   atomicMin(reinterpret_cast<long long*>(least), value);
 }
-LOSSD_DEVICE void AddTo(int64_t* count, unsigned more) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(count), more);
+LOSSD_DEVICE void Increment(int64_t* count) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(count), 1ULL);
 }
 // NOLINTEND(google-runtime-int)
 

@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kBlockThreads, 8) SumSegments(const SegmentSum
   });
 }
 
-__global__ void __launch_bounds__(kBlockThreads, 4) DotRows(const LookupDots args) {
+__global__ void __launch_bounds__(kBlockThreads) DotRows(const LookupDots args) {
   const Lookup& lookup = args.lookup;
   WarpLoop(lookup.count, [&](int64_t i) {
     const int64_t row = lookup.rows[i];
@@ -144,8 +144,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4) DotRows(const LookupDots arg
     WarpPairTree tree;
     for (int64_t first = 0; first < width; first += kTile) {
       const Tile<kWarp> tile(row * width + first, width - first);
-      Tile<kWarp>::Values values;
-      Tile<kWarp>::Values upstream;
+      TileValues values;
+      TileValues upstream;
       tile.Load(lookup.table, values);
       tile.MovedTo(upstream_start + first).Load(args.upstream, upstream);
       tree.Add(tile.Sum([&](int q, int c) { return values[q][c] * upstream[q][c]; }));

@@ -31,23 +31,10 @@ using SmallSquare = Square<32, 4>;
 
 // An operand, whose rows or columns are its "sides".
 struct Operand {
-  Operand(FloatsIn values, int64_t sides, int64_t side_stride, int64_t depth_stride)
-      : values(values),
-        sides(sides),
-        side_stride(side_stride),
-        depth_stride(depth_stride),
-        along_sides(side_stride == 1 && sides > 1),
-        is_aligned((along_sides ? depth_stride % kQuad == 0
-                                : depth_stride == 1 && side_stride % kQuad == 0) &&
-                   values.type != DType::kFloat64 &&
-                   reinterpret_cast<uintptr_t>(values.data) % sizeof(Fetched) == 0) {}
-
   FloatsIn values;
   int64_t sides;
   int64_t side_stride;
   int64_t depth_stride;
-  bool along_sides;  // Whether its quads run along the sides, rather than the depth.
-  bool is_aligned;   // Whether each of its whole quads is one access.
 };
 
 // A thread's share of moving an operand's slabs, in quads along the axis whose elements adjoin.
@@ -58,21 +45,14 @@ class SlabMover {
       : operand_(operand), first_side_(first_side), padding_(padding) {}
 
   LOSSD_DEVICE void Fetch(int64_t first_k, int64_t end_k) {
-    if (operand_.is_aligned && first_side_ + Square::kSide <= operand_.sides &&
-        first_k + kSlab <= end_k) {
-      LOSSD_UNROLL
-      for (int q = 0; q < kQuads; ++q)
-        fetched_[q] = FetchWhole(operand_.values, Origin(q, first_k));
-      return;
-    }
     LOSSD_UNROLL
     for (int q = 0; q < kQuads; ++q) {
       const int64_t side = first_side_ + Side(q);
       const int64_t k = first_k + Depth(q);
-      const int64_t origin = Origin(q, first_k);
-      const Quad quad = operand_.along_sides ? QuadAt(origin, k < end_k ? operand_.sides - side : 0)
-                                             : QuadAt(origin, side < operand_.sides ? end_k - k : 0,
-                                                      operand_.depth_stride);
+      const int64_t origin = side * operand_.side_stride + k * operand_.depth_stride;
+      const Quad quad = AlongSides() ? QuadAt(origin, k < end_k ? operand_.sides - side : 0)
+                                     : QuadAt(origin, side < operand_.sides ? end_k - k : 0,
+                                              operand_.depth_stride);
       fetched_[q] = cuda::Fetch(operand_.values, quad, padding_);
     }
   }
@@ -81,7 +61,7 @@ class SlabMover {
     LOSSD_UNROLL
     for (int q = 0; q < kQuads; ++q) {
       const Four<float> values = Widen(operand_.values.type, fetched_[q]);
-      if (operand_.along_sides) {
+      if (AlongSides()) {
         *reinterpret_cast<Four<float>*>(&slab[Depth(q)][Side(q)]) = values;
       } else {
         ForEachOfFour([&](int c) { slab[Depth(q) + c][Side(q)] = values[c]; });
@@ -92,19 +72,15 @@ class SlabMover {
  private:
   static constexpr int kQuads = kSlab * Square::kSide / kQuad / Square::kThreads;
 
+  LOSSD_DEVICE bool AlongSides() const { return operand_.side_stride == 1 && operand_.sides > 1; }
   static LOSSD_DEVICE unsigned Element(int q) {
     return (q * Square::kThreads + threadIdx.x) * kQuad;
   }
   LOSSD_DEVICE int Side(int q) const {
-    return operand_.along_sides ? Element(q) % Square::kSide : Element(q) / kSlab;
+    return AlongSides() ? Element(q) % Square::kSide : Element(q) / kSlab;
   }
   LOSSD_DEVICE int Depth(int q) const {
-    return operand_.along_sides ? Element(q) / Square::kSide : Element(q) % kSlab;
-  }
-
-  LOSSD_DEVICE int64_t Origin(int q, int64_t first_k) const {
-    return (first_side_ + Side(q)) * operand_.side_stride +
-           (first_k + Depth(q)) * operand_.depth_stride;
+    return AlongSides() ? Element(q) / Square::kSide : Element(q) % kSlab;
   }
 
   const Operand operand_;
@@ -208,7 +184,7 @@ class Accumulators {
 // totals start at -0, and slabs are padded with -0 on the left and +0 on the right.
 template <class Square, bool kManySegments>
 __global__ void __launch_bounds__(Square::kThreads)
-    MultiplySquares(const Product args, const Operand rows, const Operand columns, int64_t span) {
+    MultiplySquares(const Product args, int64_t span) {
   __shared__ __align__(16) typename Square::Slab left_slabs[2];
   __shared__ __align__(16) typename Square::Slab right_slabs[2];
   const int64_t begin = blockIdx.y * span;
@@ -218,8 +194,12 @@ __global__ void __launch_bounds__(Square::kThreads)
   for (int64_t square = blockIdx.x; square < squares; square += gridDim.x) {
     const int64_t first_row = square % down * Square::kSide;
     const int64_t first_column = square / down * Square::kSide;
-    SlabMover<Square> left(rows, first_row, -0.0F);
-    SlabMover<Square> right(columns, first_column, 0.0F);
+    SlabMover<Square> left(
+        {args.left.values, args.rows, args.left.row_stride, args.left.column_stride}, first_row,
+        -0.0F);
+    SlabMover<Square> right(
+        {args.right.values, args.columns, args.right.column_stride, args.right.row_stride},
+        first_column, 0.0F);
     Accumulators<Square> chain(0.0F);
     if (!kManySegments && args.carried != nullptr) chain.LoadCarried(args, first_row, first_column);
     Accumulators<Square> total(-0.0F);
@@ -284,21 +264,17 @@ Plan PlanFor(const Product& args, int multiprocessors, int64_t scratch_bytes) {
 
 template <class Square>
 cudaError_t LaunchAs(const Product& args, const Plan& plan, const LaunchContext& context) {
-  const Operand rows(args.left.values, args.rows, args.left.row_stride, args.left.column_stride);
-  const Operand columns(args.right.values, args.columns, args.right.column_stride,
-                        args.right.row_stride);
   Grid grid = {BlocksFor(plan.squares, 1, context), Square::kThreads};
   if (!plan.splits) {
     return Start(plan.segments > 1 ? MultiplySquares<Square, true> : MultiplySquares<Square, false>,
-                 grid, context, args, rows, columns, args.depth);
+                 grid, context, args, args.depth);
   }
   auto* const chains = reinterpret_cast<float*>(context.scratch);
   Product parts = args;
   parts.bias = {};
   parts.out = {chains};
   grid.blocks.y = plan.segments;
-  LOSSD_CUDA_TRY(
-      Start(MultiplySquares<Square, false>, grid, context, parts, rows, columns, kSegment));
+  LOSSD_CUDA_TRY(Start(MultiplySquares<Square, false>, grid, context, parts, kSegment));
   return Start(AddSegments, ThreadForEach(args.rows * args.columns, context), context, args, chains,
                plan.segments);
 }

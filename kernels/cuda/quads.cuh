@@ -22,13 +22,16 @@ struct alignas(kQuad * sizeof(T)) Four {
 
 // Four positions, from `first` on, in a run of `count` elements. Those outside the run are absent.
 struct Quad {
+  LOSSD_DEVICE int Position(int c) const { return first + c + Turn(c); }
   LOSSD_DEVICE bool Has(int c) const {
-    return static_cast<unsigned>(first + c) < static_cast<unsigned>(count);
+    return static_cast<unsigned>(Position(c)) < static_cast<unsigned>(count);
   }
 
+  // Stepping from a pointer, not adding to an index, keeps the compiler from holding an index for
+  // each element of a tile in registers.
   template <class T>
   LOSSD_DEVICE T* Address(T* data, int c) const {
-    return data + start + c * stride;
+    return data + start + (c + Turn(c)) * stride;
   }
 
   template <class T>
@@ -37,10 +40,13 @@ struct Quad {
            reinterpret_cast<uintptr_t>(data + start) % sizeof(Four<T>) == 0;
   }
 
+  LOSSD_DEVICE int Turn(int c) const { return first + c < 0 ? wrap : 0; }
+
   int64_t start;  // The element at position `first`.
   int first;
   int count;
   int64_t stride = 1;
+  int wrap = 0;  // Is added to negative positions.
 };
 
 // The quad at `start`, where `left` elements remain. That may be more than four, or negative.
@@ -97,16 +103,6 @@ LOSSD_DEVICE Fetched Fetch(FloatsIn in, const Quad& quad, float absent = 0.0F) {
     words[c] = ToBits(quad.Has(c) ? static_cast<float>(*quad.Address(doubles, c)) : absent);
   });
   return words;
-}
-
-// For a caller that knows the quad at `start` to be one access.
-LOSSD_DEVICE Fetched FetchWhole(FloatsIn in, int64_t start) {
-  if (in.type == DType::kFloat32) {
-    return *reinterpret_cast<const Fetched*>(static_cast<const float*>(in.data) + start);
-  }
-  const uint2 pairs =
-      *reinterpret_cast<const uint2*>(static_cast<const uint16_t*>(in.data) + start);
-  return {pairs.x, pairs.y};
 }
 
 LOSSD_DEVICE Four<float> Widen(DType type, const Fetched& words) {

@@ -23,11 +23,11 @@ class Row {
   template <class... Terms>
   LOSSD_DEVICE Several<float, sizeof...(Terms)> Sums(Terms... terms) {
     typename Shape::Tree trees[sizeof...(Terms)];
-    Pass([&](const Tile& tile) {
-      const auto parts =
-          tile.Sums([&](int q, int c) { return Select(tile.Has(q, c), terms(At(q, c)), 0.0F); }...);
-      LOSSD_UNROLL
-      for (size_t n = 0; n < sizeof...(Terms); ++n) trees[n].Add(parts[n]);
+    Pass([&](const Tile<kWarp>& tile) {
+      int n = 0;
+      (trees[n++].Add(
+           tile.Sum([&](int q, int c) { return tile[q].Has(c) ? terms(At(q, c)) : 0.0F; })),
+       ...);
     });
     Several<float, sizeof...(Terms)> sums;
     LOSSD_UNROLL
@@ -39,10 +39,10 @@ class Row {
   template <class... Terms>
   LOSSD_DEVICE Several<float, sizeof...(Terms)> Maxima(Terms... terms) {
     Several<float, sizeof...(Terms)> maxima = {(static_cast<void>(terms), -kInfinity)...};
-    Pass([&](const Tile& tile) {
+    Pass([&](const Tile<kWarp>& tile) {
       tile.ForEach([&](int q, int c) {
         int n = 0;
-        if (tile.Has(q, c)) ((maxima[n] = fmaxf(maxima[n], terms(At(q, c))), ++n), ...);
+        ((maxima[n] = fmaxf(maxima[n], tile[q].Has(c) ? terms(At(q, c)) : -kInfinity), ++n), ...);
       });
     });
     LOSSD_UNROLL
@@ -54,35 +54,37 @@ class Row {
   template <class Gradients>
   LOSSD_DEVICE void Write(Gradients gradients) {
     if (!HasGradient(args_)) return;
-    Pass([&](const Tile& tile) {
+    Pass([&](const Tile<kWarp>& tile) {
       tile.ForEach([&](int q, int c) {
         const auto results = gradients(At(q, c));
         ForEachInput([&](int n) { values_[n][q][c] = results[n]; });
       });
-      ForEachInput([&](int n) { tile.Store(args_.gradients[n], values_[n]); });
+      ForEachInput([&](int n) {
+        tile.Store(args_.gradients[n], [&](int q, int c) { return values_[n][q][c]; });
+      });
     });
   }
 
   LOSSD_DEVICE void Clear() const {
     Shape::ForEachTile(args_.width, width_per_warp_, [&](int64_t first) {
-      ForEachInput([&](int n) { TileFrom(first, args_.width).Store(args_.gradients[n], {}); });
+      ForEachInput([&](int n) {
+        TileFrom(first, args_.width).Store(args_.gradients[n], [](int, int) { return 0.0F; });
+      });
     });
   }
 
  private:
-  using Tile = typename Shape::Tile;
-
   template <class Body>
   static LOSSD_DEVICE void ForEachInput(Body body) {
     LOSSD_UNROLL
     for (int n = 0; n < kInputs; ++n) body(n);
   }
 
-  LOSSD_DEVICE Tile TileFrom(int64_t first, int64_t width) const {
+  LOSSD_DEVICE Tile<kWarp> TileFrom(int64_t first, int64_t width) const {
     return {index_ * args_.width + first, width - first};
   }
 
-  LOSSD_DEVICE void Read(const Tile& tile, int64_t first) {
+  LOSSD_DEVICE void Read(const Tile<kWarp>& tile, int64_t first) {
     ForEachInput([&](int n) {
       tile.MovedTo(InputStart(args_, n, index_) + first).Load(args_.inputs[n], values_[n]);
     });
@@ -92,7 +94,7 @@ class Row {
   template <class Body>
   LOSSD_DEVICE void Pass(Body body) {
     Shape::ForEachTile(args_.width, width_per_warp_, [&](int64_t first) {
-      const Tile tile = TileFrom(first, args_.width);
+      const Tile<kWarp> tile = TileFrom(first, args_.width);
       if constexpr (!Shape::kKeepsRow) Read(tile, first);
       body(tile);
     });
@@ -107,28 +109,12 @@ class Row {
   const RowLoss& args_;
   const int64_t index_;
   const int64_t width_per_warp_;
-  typename Tile::Values values_[kInputs];
+  TileValues values_[kInputs];
 };
-
-// The usual norm as a constant, so that no element has to test it.
-struct EuclideanTriplet : Triplet {
-  template <class Row>
-  static LOSSD_INLINE float Evaluate(RowLoss args, Row& row, float upstream) {
-    args.triplet.norm = Norm::kTwo;
-    return Triplet::Evaluate(args, row, upstream);
-  }
-};
-
-// For a multiprocessor: 16 warps, which leaves each thread 128 registers, if the inputs fit those.
-template <class Shape, class Formula>
-constexpr int LeastBlocks() {
-  const bool fits = Formula::kInputs * sizeof(typename Shape::Tile::Values) <= 64 * sizeof(float);
-  return fits ? 16 * kWarp / Shape::kMostThreads : 1;
-}
 
 // Rows that share a block are whole warps, and meet at no barrier, so each may go its own way.
 template <class Shape, class Formula>
-__global__ void __launch_bounds__(Shape::kMostThreads, LeastBlocks<Shape, Formula>())
+__global__ void __launch_bounds__(Shape::kMostThreads, 1)
     EvaluateRows(const __grid_constant__ RowLoss args, int64_t width_per_warp) {
   const int64_t step = int64_t{gridDim.x} * blockDim.y;
   for (int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y; index < args.rows;
@@ -143,9 +129,6 @@ template <class Shape>
 cudaError_t LaunchAs(const RowLoss& args, const LaunchContext& context) {
   void (*kernel)(RowLoss, int64_t) = nullptr;
   WithFormula(args.formula, [&](auto formula) { kernel = EvaluateRows<Shape, decltype(formula)>; });
-  if (args.formula == RowFormula::kTriplet && args.triplet.norm == Norm::kTwo) {
-    kernel = EvaluateRows<Shape, EuclideanTriplet>;
-  }
   const RowLayout layout = Shape::Layout(args.width == 0 ? 1 : args.width);
   return Start(kernel, {BlocksFor(args.rows, layout.threads.y, context), layout.threads}, context,
                args, layout.width_per_warp);
@@ -154,8 +137,6 @@ cudaError_t LaunchAs(const RowLoss& args, const LaunchContext& context) {
 }  // namespace
 
 cudaError_t Launch(const RowLoss& args, const LaunchContext& context) {
-  using HalfTiles = NarrowRows<kWarp, kMostQuads / 2>;
-  if (args.width <= HalfTiles::kMostWidth) return LaunchAs<HalfTiles>(args, context);
   // Half the warps of a cross entropy, for the registers of three inputs.
   return args.width <= ShortRows::kMostWidth ? LaunchAs<ShortRows>(args, context)
                                              : LaunchAs<LongRows<8>>(args, context);

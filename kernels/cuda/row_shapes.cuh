@@ -22,15 +22,13 @@ class OneSum {
   float total_ = 0.0F;
 };
 
-// A few threads for a row. A warp has several rows, so its reads adjoin also where the classes lie
-// far apart, as an image's do.
-template <int kRowThreads, int kQuads = kMostQuads>
+// Four threads for a row. A warp has eight rows, so its reads adjoin also where the classes lie far
+// apart, as an image's do.
 struct NarrowRows {
   using Tree = OneSum;
-  using Tile = cuda::Tile<kRowThreads, kQuads>;
-  static constexpr int kThreads = kRowThreads;  // Of a tile.
+  static constexpr int kThreads = 4;  // Of a tile.
   static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kMostWidth = Tile::kLength;
+  static constexpr int kMostWidth = Tile<kThreads>::kLength;
   static constexpr bool kKeepsRow = true;
 
   static RowLayout Layout(int64_t /*width*/) { return {{kThreads, kMostThreads / kThreads}}; }
@@ -49,7 +47,6 @@ struct NarrowRows {
 // A warp for each tile of a row. Rows of one tile share a block, and need no barrier.
 struct ShortRows {
   using Tree = OneSum;
-  using Tile = cuda::Tile<kWarp>;
   static constexpr int kThreads = kWarp;
   static constexpr int kMostThreads = 256;
   static constexpr int kMostWidth = kMostThreads / kWarp * kTile;
@@ -76,7 +73,6 @@ struct ShortRows {
 template <int kMostWarps>
 struct LongRows {
   using Tree = WarpPairTree;
-  using Tile = cuda::Tile<kWarp>;
   static constexpr int kThreads = kWarp;
   static constexpr int kMostThreads = kMostWarps * kWarp;
   static constexpr bool kKeepsRow = false;

@@ -31,8 +31,8 @@ struct Larger {
 };
 
 // A tree of adjacent pairs over `kThreads` adjacent threads.
-template <int kThreads, class T, class Combine>
-LOSSD_DEVICE T CombineThreads(T value, Combine combine) {
+template <int kThreads, class Combine>
+LOSSD_DEVICE float CombineThreads(float value, Combine combine) {
   LOSSD_UNROLL
   for (int distance = 1; distance < kThreads; distance *= 2) {
     value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kBlockThreads) WeighTargets(const TargetWeight
 __global__ void __launch_bounds__(kBlockThreads) SumEachTile(const SumTiles args) {
   WarpLoop(CeilDiv(args.count, kTile), [&](int64_t index) {
     const Tile<kWarp> tile(index * kTile, args.count - index * kTile);
-    Tile<kWarp>::Values values;
+    TileValues values;
     tile.Load(args.in, values);
     const float sum = tile.Sum(
         [&](int q, int c) { return args.squares ? values[q][c] * values[q][c] : values[q][c]; });
