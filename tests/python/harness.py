@@ -146,7 +146,10 @@ def run(*command, **keywords):
     return done.stdout
 
 
-def run_python(*words):
+def python_environment():
     paths = f"{ROOT}/client/python:{ROOT}/bench:{os.environ.get('PYTHONPATH', '')}"
-    env = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
-    return run(sys.executable, *words, env=env)
+    return {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def run_python(*words):
+    return run(sys.executable, *words, env=python_environment())

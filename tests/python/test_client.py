@@ -1,7 +1,6 @@
 """The NumPy client."""
 
 import gc
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,16 @@ import numpy as np
 import pytest
 
 import lossd
-from harness import FIRST, ROOT, SECOND, Server, eventually, memory_used, refused, run_python
+from harness import (
+    FIRST,
+    SECOND,
+    Server,
+    eventually,
+    memory_used,
+    python_environment,
+    refused,
+    run_python,
+)
 
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 INTEGER_TYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
@@ -191,7 +199,7 @@ def test_unnamed_residents_are_freed_when_their_client_dies(server, client):
         [sys.executable, "-uc", script, server.address],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env={**os.environ, "PYTHONPATH": ROOT / "client/python"},
+        env=python_environment(),
     ) as owner:
         owner.stdout.readline()
         assert memory_used(client) == 8
