@@ -70,13 +70,15 @@ class RemoteTensor(torch.Tensor):
                 return self._gradient
             if name == ".grad=" and (not rest or rest[0] is None):  # Nothing, for `del`.
                 self._gradient = None
-            elif name == ".grad=" and rest[0] is self._gradient:
+                with unguarded():
+                    return func(*args)
+            if name == ".grad=" and rest[0] is self._gradient:
                 return None
             if name in (".data", "detach"):
                 return RemoteTensor(self.resident, self.device)
             if name in CONVERSIONS:
                 return self._converted(func(self._empty((), self.device), *rest, **kwargs))
-            if is_harmless(name) or self._may_be_set(name, *rest[:1]):
+            if is_harmless(name) or (name == ".data=" and self._stands_for_the_same(*rest)):
                 with unguarded():
                     return func(*args, **kwargs)
         raise RuntimeError(
@@ -101,11 +103,8 @@ class RemoteTensor(torch.Tensor):
             raise RuntimeError(f"{self} stays on the server. Move its module with .place(device).")
         return RemoteTensor(self.resident, example.device)
 
-    def _may_be_set(self, name: str, value: object = None) -> bool:
-        if name == ".grad=":
-            return value is None
-        is_own = isinstance(value, RemoteTensor) and value.resident is self.resident
-        return name == ".data=" and is_own
+    def _stands_for_the_same(self, other: object = None) -> bool:
+        return isinstance(other, RemoteTensor) and other.resident is self.resident
 
 
 class RemoteParameter(RemoteTensor, torch.nn.Parameter):

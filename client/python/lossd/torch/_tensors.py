@@ -46,24 +46,15 @@ def name_of(function: Any) -> str:
 
 
 # What says nothing of a tensor's values or size, and changes neither.
-HARMLESS = frozenset(
-    {
-        *(
-            "__dir__",
-            "__format__",
-            "__hash__",
-            "_has_compatible_shallow_copy_type",
-            "data_ptr",
-            "get_device",
-        ),
-        *("is_complex", "is_floating_point", "is_shared", "requires_grad_", ".requires_grad="),
-    }
-)
+_HARMLESS = {"__dir__", "__format__", "__hash__", "_has_compatible_shallow_copy_type", "data_ptr"}
+_HARMLESS |= {"get_device", "is_complex", "is_floating_point", "is_shared"}
+_HARMLESS |= {"requires_grad_", ".requires_grad="}
+
 CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type_as"})
 
 
 def is_harmless(name: str) -> bool:
     is_attribute = name.startswith(".") and not name.endswith("=")
-    return name in HARMLESS or (
+    return name in _HARMLESS or (
         is_attribute and name not in (".T", ".mT", ".H", ".mH", ".real", ".imag", ".data")
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,12 +58,12 @@ class Trainee:
         self._joined: dict[str, RemoteParameter] = {}
         self._waiting_state: dict[str, Mapping[str, Any]] = {}  # Loaded while it was frozen.
         self._gradients: dict[str, RemoteGradient] = {}  # What the server holds, or has applied.
-        self._lock = threading.RLock()  # Autograd has a thread for each device.
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
 
     def add(self, parameters: Sequence[RemoteParameter]) -> None:
         """Every rank must call this, with the same parameters."""
-        names = [parameter.resident.name for parameter in {*self._parameters, *parameters}]
-        if twice := {name for name in names if names.count(name) > 1}:
+        names = Counter(parameter.resident.name for parameter in {*self._parameters, *parameters})
+        if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(
                 f"Two parameters stand for the resident {min(twice)!r}. Give their modules "
                 "different names, or tie them as in head.weight = table.weight."
