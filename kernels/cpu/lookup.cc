@@ -65,6 +65,7 @@ void SumInRegisters(const Bag& args, int64_t bag, float size, int64_t first_colu
   const FloatsIn weights = args.sample_weights;
   const float* const table = static_cast<const float*>(lookup.table.data) + first_column;
   Floats sums[kVectors];
+  LOSSD_UNROLL
   for (Floats& sum : sums) sum = 0.0F;
   const int64_t end = BagStart(args, bag + 1);
   for (int64_t position = BagStart(args, bag); position < end; ++position) {
@@ -76,12 +77,14 @@ void SumInRegisters(const Bag& args, int64_t bag, float size, int64_t first_colu
     if (lookup.rows[position] == lookup.padding_row) continue;
     const float* const row = table + lookup.rows[position] * lookup.width;
     const Floats weight = LoadWeight(weights, position);
+    LOSSD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       sums[v] = Fma(WholeVector::Load(row + v * kLanes), weight, sums[v]);
     }
   }
   const bool divide = args.mode == BagMode::kMean && size > 0.0F;
   TileWriter writer(args.out, PartOfRow(bag, lookup.width, {first_column, kVectors * kLanes}));
+  LOSSD_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     WholeVector::Store(Canonical(divide ? sums[v] / size : sums[v]), writer.data() + v * kLanes);
   }
