@@ -18,24 +18,43 @@ LOSSD_INLINE float FoldByHalves(Tag /*tag*/, hn::Vec<Tag> lanes) {
   }
 }
 
+// The running sums of one tile.
+class LaneSums {
+ public:
+  LOSSD_INLINE LaneSums() {
+    LOSSD_UNROLL
+    for (Floats& sum : sums_) sum = 0.0F;
+  }
+
+  // Takes the vector of elements from `i` on. They must come in order.
+  LOSSD_INLINE void Add(int64_t i, Floats terms) {
+    Floats& sum = sums_[static_cast<size_t>(i) / kLanes % kVectors];
+    sum = sum + terms;
+  }
+
+  LOSSD_INLINE float Fold() {
+    LOSSD_UNROLL
+    for (size_t half = kVectors / 2; half > 0; half /= 2) {
+      LOSSD_UNROLL
+      for (size_t i = 0; i < half; ++i) sums_[i] = sums_[i] + sums_[i + half];
+    }
+    return FoldByHalves(FloatTag(), sums_[0].raw);
+  }
+
+ private:
+  static constexpr size_t kVectors = kSumLanes / kLanes;
+
+  Floats sums_[kVectors];
+};
+
 // Sums term(i, vector) over one tile of `count` elements. Padding adds +0, which changes nothing,
 // because a lane that starts at +0 never holds -0.
 template <class Term>
 LOSSD_INLINE float TileSum(int64_t count, Term term) {
-  constexpr size_t kVectors = kSumLanes / kLanes;
-  Floats sums[kVectors];
-#pragma GCC unroll 32
-  for (Floats& sum : sums) sum = 0.0F;
-  ForEachVector(count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
-    Floats& sum = sums[static_cast<size_t>(i) / kLanes % kVectors];
-    sum = sum + vector.Pad(term(i, vector), 0.0F);
-  });
-#pragma GCC unroll 8
-  for (size_t half = kVectors / 2; half > 0; half /= 2) {
-#pragma GCC unroll 16
-    for (size_t i = 0; i < half; ++i) sums[i] = sums[i] + sums[i + half];
-  }
-  return FoldByHalves(FloatTag(), sums[0].raw);
+  LaneSums sums;
+  ForEachVector(count, [&](int64_t i, auto vector)
+                           LOSSD_LOOP_BODY { sums.Add(i, vector.Pad(term(i, vector), 0.0F)); });
+  return sums.Fold();
 }
 
 // Combines tile_sum(first, count) over the tiles of `total` elements.

@@ -51,6 +51,7 @@ struct Floats {
 };
 
 struct Bits {
+  Bits() = default;
   LOSSD_INLINE Bits(hn::Vec<BitsTag> vector) : raw(vector) {}
   LOSSD_INLINE Bits(uint32_t value) : raw(hn::Set(BitsTag(), value)) {}
   hn::Vec<BitsTag> raw;
@@ -87,6 +88,7 @@ LOSSD_INLINE Mask IsNumber(Floats x) { return {hn::Eq(x.raw, x.raw)}; }
 LOSSD_INLINE Mask Both(Mask a, Mask b) { return {hn::And(a.raw, b.raw)}; }
 LOSSD_INLINE Mask Not(Mask a) { return {hn::Not(a.raw)}; }
 LOSSD_INLINE bool Any(Mask a) { return !hn::AllFalse(FloatTag(), a.raw); }
+LOSSD_INLINE bool All(Mask a) { return hn::AllTrue(FloatTag(), a.raw); }
 
 // `so_far` holds no NaN, and gets none.
 LOSSD_INLINE Floats Larger(Floats so_far, Floats x) { return Select(x > so_far, x, so_far); }
@@ -97,11 +99,14 @@ LOSSD_INLINE Floats SmallToFloat(Bits value) {
 }
 
 // The special cases are a long part of Log's chain, and few vectors have any.
-LOSSD_INLINE Floats Log(Floats x) {
-  if (Any(Not(Both(Floats(kLeastNormal) <= x, x < kInfinity)))) [[unlikely]]
-    return kernels::Log<Floats>(x);
-  return LogOfNormal(x, Floats(kExponentBias));
+template <class V>
+LOSSD_INLINE V LogOfMostlyNormal(V x) {
+  if (!All(Both(V(kLeastNormal) <= x, x < V(kInfinity)))) [[unlikely]]
+    return kernels::Log<V>(x);
+  return LogOfNormal(x, V(kExponentBias));
 }
+
+LOSSD_INLINE Floats Log(Floats x) { return LogOfMostlyNormal(x); }
 
 // first, first + 1, ...
 LOSSD_INLINE Bits Counting(uint32_t first) { return Bits(hn::Iota(BitsTag(), 0)) + first; }

@@ -96,6 +96,22 @@ void ElementwiseLosses(Case& c) {
       .first_bad = c.Int64s({kNoneBad})});
 }
 
+// Reduced, unweighted, and with no gradient but the input's, which the CPU has a loop for.
+void UsualElementwiseLosses(Case& c) {
+  const int64_t count = kTile + c.Size(8 * kTile);
+  const auto formula = static_cast<Formula>(c.Below(static_cast<int>(Formula::kHuber) + 1));
+  const double lowest = formula == Formula::kKlDivLogTarget ? -100 : c.OneOf({0.0, 0.0, -0.011});
+  c.Run(ElementwiseLoss{.formula = formula,
+                        .input = c.Floats(count, -100, 100),
+                        .target = c.Floats(count, lowest, 1),
+                        .count = count,
+                        .parameter = c.OneOf({1.0F, 0.25F}),
+                        .upstream = {c.Floats(1)},
+                        .tile_sums = c.Space<float>(CeilDiv(count, kTile), Promise::kBitsButOfNans),
+                        .grad_input = c.MaybeOut(count),
+                        .first_bad = c.Int64s({kNoneBad})});
+}
+
 void RowLosses(Case& c) {
   RowLoss args = {.formula = c.OneOf({RowFormula::kSoftmaxKl, RowFormula::kTriplet}),
                   .width = c.Size(kMost / 2)};
@@ -156,6 +172,7 @@ std::vector<Suite> LossSuites() {
       {"softmaxes", Softmaxes, 600, 0x20bfc839f0dfbb56},
       {"softmaxes_past_32_bits", SoftmaxesPast32Bits, 3, 0x2c5222083f138544},
       {"elementwise_losses", ElementwiseLosses, 480, 0x4ba9590094b6ef20},
+      {"usual_elementwise_losses", UsualElementwiseLosses, 180, 0x7e1946e8933f3534},
       {"row_losses", RowLosses, 360, 0xa96ff10a51be2368},
       {"triplets", Triplets, 90, 0x6a179e94d9e83e7f},
       {"selections", Selections, 120, 0xd9f69426934de90b},
