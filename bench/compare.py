@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import engine
+import growth
 import scaling
 import training
 import wire
@@ -33,7 +34,7 @@ def main() -> None:
     print(f"CPU: {args.threads} threads, {capability} for PyTorch, {args.isa} for lossd")
     on_cpu = args.device == "cpu"
     report = Report(args.only, has_targets=on_cpu)
-    for part in (engine, wire, training, scaling) if on_cpu else (engine, training):
+    for part in (engine, wire, training, scaling, growth) if on_cpu else (engine, training):
         part.run(args, report)
     if args.chart:
         report.draw(args.chart)

@@ -5,17 +5,24 @@ import json
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 
+@dataclass(frozen=True)
+class Listener:
+    address: str
+    pid: int
+
+
 @contextmanager
-def listening(command: Sequence[str | Path]) -> Iterator[str]:
-    """The address of a server, which is the last word of its first line."""
+def listening(command: Sequence[str | Path]) -> Iterator[Listener]:
+    """A server, whose address is the last word of its first line."""
     pipe, null = subprocess.PIPE, subprocess.DEVNULL
     with subprocess.Popen(command, stdout=pipe, stderr=null, text=True) as process:
         assert process.stdout is not None
         try:
-            yield process.stdout.readline().split()[-1]
+            yield Listener(process.stdout.readline().split()[-1], process.pid)
         finally:
             process.terminate()
 
@@ -31,18 +38,12 @@ class TimerProcess:
     def __init__(self, command: Sequence[str | Path]) -> None:
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+        self.pid = self._process.pid
 
     def __call__(self, count: int) -> list[float]:
         assert self._process.stdout is not None
         print(count, file=self._process.stdin, flush=True)
         return list(json.loads(self._process.stdout.readline()))
-
-    def peak_memory(self) -> int:
-        """During one more turn, without what starting took."""
-        folder = Path(f"/proc/{self._process.pid}")
-        (folder / "clear_refs").write_text("5")
-        self(1)
-        return int((folder / "status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
     def close(self) -> None:
         self._process.communicate()

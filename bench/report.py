@@ -11,6 +11,16 @@ class Row:
     seconds: Sequence[float | None]  # lossd's first.
     ratio: float | None = None
     target: float | None = None
+    target_is_most: bool = False  # Else it is the least.
+
+    def misses(self) -> bool:
+        if self.ratio is None or self.target is None:
+            return False
+        return self.ratio > self.target if self.target_is_most else self.ratio < self.target
+
+
+def _milliseconds(seconds: Sequence[float | None]) -> list[str]:
+    return ["" if each is None else f"{1000 * each:.2f}" for each in seconds]
 
 
 class Report:
@@ -24,28 +34,41 @@ class Report:
         return self._only in name
 
     def start_table(self, *sides: str) -> None:
+        """For `add`."""
+        self.start_table_of("Work", *(f"{side}, ms" for side in sides), "Ratio", "Target")
+
+    def start_table_of(self, title: str, *columns: str) -> None:
         """It is printed with its first row."""
-        times = "".join(f" {side}, ms |" for side in sides)
-        self._heading = (
-            f"\n| Work |{times} Ratio | Target |\n| --- |{' ---: |' * (len(sides) + 1)} --- |\n"
-        )
+        rule = "| --- |" + " ---: |" * len(columns)
+        self._heading = f"\n| {' | '.join([title, *columns])} |\n{rule}\n"
 
     def add(self, row: Row) -> None:
         target = ""
-        if self._has_targets and row.target is not None and row.ratio is not None:
-            target = f"{row.target:g}x" + ("" if row.ratio >= row.target else ", missed")
-        times = ["" if s is None else f"{1000 * s:.2f}" for s in row.seconds]
+        if self._has_targets and row.target is not None:
+            target = (
+                "at most " * row.target_is_most + f"{row.target:g}x" + ", missed" * row.misses()
+            )
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}x"
-        print(f"{self._heading}| {' | '.join([row.name, *times, ratio, target])} |", flush=True)
-        self._heading = ""
+        self._print(row.name, *_milliseconds(row.seconds), ratio, target)
         self._rows.append(row)
 
+    def add_growth(self, name: str, seconds: Sequence[float], time: float, memory: float) -> None:
+        self._print(name, *_milliseconds(seconds), f"{time:.1f}x", f"{memory:.1f}x")
+
+    def _print(self, *cells: str) -> None:
+        print(f"{self._heading}| {' | '.join(cells)} |", flush=True)
+        self._heading = ""
+
     def draw(self, path: Path) -> None:
-        """A bar for each ratio that has a target."""
+        """A bar for each speed-up that has a target."""
         from matplotlib import rc_context
         from matplotlib.figure import Figure
 
-        bars = [(r.name, r.ratio, r.target) for r in reversed(self._rows) if r.ratio and r.target]
+        bars = [
+            (r.name, r.ratio, r.target)
+            for r in reversed(self._rows)
+            if r.ratio and r.target and not r.target_is_most
+        ]
         names, ratios, targets = zip(*bars, strict=True)
         figure = Figure(figsize=(10, 1 + 0.3 * len(bars)), layout="constrained")
         axes = figure.subplots()

@@ -11,10 +11,10 @@ import torch
 import lossd
 import lossd.torch as lt
 from processes import listening, server_command
-from report import Report
+from report import Report, Row
 from timing import check_agreement, speed_up, time_in_turns, timer_of
 
-NAME = "Look-up, backward and Adagrad step, 4,096 bags of 20"
+NAME = "A training step of 4,096 bags of 20"
 ROWS, WIDTH, BAGS, LENGTH = 1_000_000, 128, 4096, 20
 LEAST_SPEED_UP, MOST_GROWTH = 4, 1.5
 OPTIONS: dict[str, Any] = {"lr": 0.01, "initial_accumulator_value": 0.1}
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace, report: Report) -> None:
     if not report.wants(NAME):
         return
     device, host = torch.device(args.torch_device or args.device), torch.device("cpu")
-    with listening(server_command(args)) as address, lossd.connect(address) as client:
+    with listening(server_command(args)) as server, lossd.connect(server.address) as client:
         lt.set_client(client)
         ours, large = (lt.nn.EmbeddingBag(rows, WIDTH, mode="sum") for rows in (ROWS, 10 * ROWS))
         theirs = torch.nn.EmbeddingBag(
@@ -56,15 +56,15 @@ def run(args: argparse.Namespace, report: Report) -> None:
         check_agreement({"weight": ours.weight.pull()}, {"weight": theirs.weight.detach()})
         times = time_in_turns([timer_of(step, device) for step in steps], args.turns)
 
-    ratio, growth = speed_up(times[0], times[2]), speed_up(times[0], times[1])
-    small_ms, large_ms, their_ms = (f"{1000 * statistics.median(t):.2f}" for t in times)
-    targets = [
-        f"{LEAST_SPEED_UP}x" + ("" if ratio >= LEAST_SPEED_UP else ", missed"),
-        f"at most {MOST_GROWTH}" + ("" if growth <= MOST_GROWTH else ", missed"),
-    ]
-    if args.device != "cpu":
-        targets = ["", ""]
-    print(f"\n| {NAME} | lossd, ms | PyTorch, ms | Ratio | Target |")
-    print("| --- | ---: | ---: | --- | --- |")
-    print(f"| 1M x 128 | {small_ms} | {their_ms} | {ratio:.2f}x as fast | {targets[0]} |")
-    print(f"| 10M x 128 | {large_ms} | | {growth:.2f} of the time for 1M | {targets[1]} |")
+    small, larger, peer = (statistics.median(each) for each in times)
+    report.start_table("lossd", "PyTorch")
+    report.add(
+        Row(f"{NAME}, 1M x 128", [small, peer], speed_up(times[0], times[2]), LEAST_SPEED_UP)
+    )
+    report.start_table("1M rows", "10M rows")
+    growth = speed_up(times[0], times[1])
+    report.add(
+        Row(
+            f"{NAME}, as its table grows", [small, larger], growth, MOST_GROWTH, target_is_most=True
+        )
+    )

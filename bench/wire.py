@@ -45,12 +45,16 @@ def autograd_step(client: lossd.Client, tensors: Tensors) -> Step:
     return step
 
 
-def connected(args: argparse.Namespace, stack: ExitStack, *, sharing: bool) -> lossd.Client:
+def connected(
+    args: argparse.Namespace, stack: ExitStack, *, sharing: bool
+) -> tuple[lossd.Client, int]:
+    """A client of a new server, and that server's process id."""
     command = server_command(args)
     if sharing:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         command = [*server_command(args, f"unix:{folder}/socket"), "--shared_memory"]
-    return stack.enter_context(lossd.connect(stack.enter_context(listening(command))))
+    server = stack.enter_context(listening(command))
+    return stack.enter_context(lossd.connect(server.address)), server.pid
 
 
 def in_process(tensors: Tensors, *, compiled: bool) -> Step:
@@ -60,7 +64,7 @@ def in_process(tensors: Tensors, *, compiled: bool) -> Step:
 
 def plain_step(args: argparse.Namespace, stack: ExitStack, tensors: Tensors, mode: str) -> Step:
     command = [sys.executable, plain_server.__file__, str(args.threads), mode]
-    client = plain_server.PlainClient(stack.enter_context(listening(command)))
+    client = plain_server.PlainClient(stack.enter_context(listening(command)).address)
     return functools.partial(client.cross_entropy, tensors)
 
 
@@ -71,7 +75,7 @@ def time_call(
     torch.compiler.reset()
     tensors = labelled(*shape)()
     with ExitStack() as stack:
-        client = connected(args, stack, sharing=sharing)
+        client, _ = connected(args, stack, sharing=sharing)
         steps = [(autograd_step if sharing else remote_step)(client, tensors)]
         if sharing:
             steps += [in_process(tensors, compiled=compiled) for compiled in (False, True)]
@@ -87,8 +91,8 @@ def time_call(
 def time_put(args: argparse.Namespace, name: str) -> Row:
     program = [args.programs / "put_timer", str(PUT_BYTES)]
     with (
-        listening(server_command(args)) as address,
-        closing(TimerProcess([*program, address])) as ours,
+        listening(server_command(args)) as server,
+        closing(TimerProcess([*program, server.address])) as ours,
         closing(TimerProcess(program)) as bare,
     ):
         times = time_in_turns([ours, bare], args.turns)
