@@ -1,4 +1,4 @@
-#include "server/devices/host_allocator.h"
+#include "common/host_allocator.h"
 
 #include <sys/mman.h>
 
@@ -6,17 +6,14 @@
 #include <bit>
 #include <cstdlib>
 
-#include "kernels/math/lane.h"
-#include "server/devices/device.h"
-
-namespace lossd::server {
+namespace lossd {
 namespace {
 
 constexpr int64_t kSmallestBlock = 128 << 10;  // Below this, malloc reuses memory by itself.
 constexpr int64_t kHugePage = 2 << 20;
 constexpr int64_t kMostIdleBytes = 1 << 30;
 
-int64_t RoundUp(int64_t bytes, int64_t step) { return kernels::CeilDiv(bytes, step) * step; }
+int64_t RoundUp(int64_t bytes, int64_t step) { return (bytes + step - 1) / step * step; }
 
 // Eight sizes to each doubling, so that batches of similar shapes share blocks.
 int64_t BlockSize(int64_t bytes) {
@@ -47,7 +44,7 @@ HostAllocator::~HostAllocator() {
 std::shared_ptr<void> HostAllocator::Allocate(int64_t bytes) {
   if (bytes < kSmallestBlock) {
     void* address = nullptr;
-    if (posix_memalign(&address, kDeviceAlignment, std::max<int64_t>(bytes, 1)) != 0) return {};
+    if (posix_memalign(&address, kAlignment, std::max<int64_t>(bytes, 1)) != 0) return {};
     return {address, std::free};
   }
   const int64_t size = BlockSize(bytes);
@@ -101,4 +98,4 @@ void HostAllocator::Trim() {
   }
 }
 
-}  // namespace lossd::server
+}  // namespace lossd

@@ -1,18 +1,20 @@
-#ifndef LOSSD_SERVER_DEVICES_HOST_ALLOCATOR_H_
-#define LOSSD_SERVER_DEVICES_HOST_ALLOCATOR_H_
+#ifndef LOSSD_COMMON_HOST_ALLOCATOR_H_
+#define LOSSD_COMMON_HOST_ALLOCATOR_H_
 
 #include <cstdint>
 #include <deque>
 #include <memory>
 #include <mutex>
 
-namespace lossd::server {
+namespace lossd {
 
-// Memory for a CPU device. Faulting in a fresh gradient costs more than computing it, so large
-// blocks use huge pages and are kept for the next call. Thread-safe. It must be owned by a
-// shared_ptr.
+// Memory for a CPU device's tensors, and for a client's results. Faulting in a fresh gradient costs
+// more than computing it, so large blocks use huge pages and are kept for the next call.
+// Thread-safe. It must be owned by a shared_ptr.
 class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
  public:
+  static constexpr int64_t kAlignment = 256;
+
   // Idle blocks are given up as needed to keep the total under `limit`.
   explicit HostAllocator(int64_t limit) : limit_(limit) {}
   HostAllocator(const HostAllocator&) = delete;
@@ -42,6 +44,6 @@ class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
   int64_t live_bytes_ = 0;
 };
 
-}  // namespace lossd::server
+}  // namespace lossd
 
-#endif  // LOSSD_SERVER_DEVICES_HOST_ALLOCATOR_H_
+#endif  // LOSSD_COMMON_HOST_ALLOCATOR_H_

@@ -14,6 +14,10 @@
 
 namespace lossd {
 
+// The size of the chunks that we send. Smaller ones were slower, and larger ones no faster.
+// Receivers take any size.
+inline constexpr int64_t kChunkBytes = 1 << 20;
+
 // The pieces of the message's chunk. Nothing if the message is not just a chunk.
 std::optional<std::vector<grpc::Slice>> ChunkOf(const grpc::ByteBuffer& message);
 

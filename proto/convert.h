@@ -13,9 +13,6 @@
 
 namespace lossd {
 
-// The size of the chunks that we send. Receivers take any size.
-inline constexpr int64_t kChunkBytes = 1 << 20;
-
 using ProtoOptions = google::protobuf::Map<std::string, v1::Value>;
 
 // A number that this version does not know becomes DType{}, which has no name.

@@ -4,7 +4,6 @@ add_library(lossd_devices STATIC
   devices/cpu_device.cc
   devices/cpu_stream.cc
   devices/device.cc
-  devices/host_allocator.cc
   devices/job_queue.cc
   devices/memory_budget.cc
   devices/pools.cc
@@ -107,8 +106,10 @@ add_library(lossd_rpc STATIC
   rpc/checkpoint_service.cc
   rpc/credentials.cc
   rpc/exchanges.cc
+  rpc/heartbeat.cc
   rpc/inference_service.cc
   rpc/lease_stream.cc
+  rpc/put.cc
   rpc/region_port.cc
   rpc/request_records.cc
   rpc/server.cc

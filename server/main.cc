@@ -1,4 +1,5 @@
 
+#include <malloc.h>
 #include <spdlog/spdlog.h>
 
 #include <csignal>
@@ -37,6 +38,14 @@ ABSL_FLAG(absl::Duration, failure_grace, absl::Seconds(5),
 
 namespace lossd::server {
 namespace {
+
+// gRPC takes its read buffers from malloc, which by default hands them back to the system between
+// chunks, to be faulted in again. This way it keeps at most 256 MiB.
+void KeepFreedBuffers() {
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_ARENA_MAX, 8);
+}
 
 void LogLayout(const Pools& pools) {
   spdlog::info("lossd {}, numerics version {}", LOSSD_VERSION, kernels::kNumericsVersion);
@@ -166,6 +175,7 @@ Status Serve() {
 int main(int argc, char** argv) {
   // Debian builds Abseil with this on, and gRPC then pays for it at every lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  lossd::server::KeepFreedBuffers();
   const std::vector<std::string> words = lossd::ParseFlags(
       argc, argv, "lossd serves losses, embeddings and their gradients over gRPC.");
   lossd::Status status =

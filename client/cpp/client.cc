@@ -36,8 +36,8 @@ Result<std::vector<CallResult>> ComputeUnary(const Connection& connection,
                                              v1::ComputeRequest& request, Effect effect) {
   request.set_max_result_bytes(kStreamedResultBytes);
   LOSSD_ASSIGN_OR_RETURN(const auto response, connection.Unary(&Stub::Compute, request, effect));
-  std::vector<std::span<std::byte>> targets;
-  return client::Decode(response, targets);
+  client::Arrivals arrivals = {connection.allocator()};
+  return client::Decode(response, arrivals);
 }
 
 std::string KindOf(const std::vector<Call>& calls) {
@@ -86,7 +86,8 @@ Result<std::vector<CallResult>> Client::ComputeAll(const std::vector<Call>& call
     LOSSD_RETURN_IF_ERROR(
         client::Encode(call, state_->lease, streamed ? &pieces : nullptr, *request.add_calls()));
   }
-  const int64_t expected = state_->result_sizes.Expect(KindOf(calls));
+  const std::string kind = KindOf(calls);
+  const int64_t expected = state_->result_sizes.Expect(kind);
   const bool is_small = !streamed && expected <= client::kMaxUnaryBytes;
   Result<std::vector<CallResult>> results = std::vector<CallResult>();
   if (is_small) results = ComputeUnary(connection, request, effect);
@@ -95,7 +96,7 @@ Result<std::vector<CallResult>> Client::ComputeAll(const std::vector<Call>& call
       return client::ComputeStreamed(connection, context, request, pieces, expected);
     });
   }
-  if (results.ok()) state_->result_sizes.Note(KindOf(calls), client::ResultBytes(*results));
+  if (results.ok()) state_->result_sizes.Note(kind, client::ResultBytes(*results));
   if (results.ok() && results->size() != calls.size()) return connection.BadResponse();
   return results;
 }

@@ -26,6 +26,8 @@ std::string Authorization(const std::string& token) {
   return std::ranges::all_of(word, absl::ascii_isprint) ? "Bearer " + word : "Bearer";
 }
 
+constexpr int64_t kMostResultBytesKept = 1 << 30;
+
 constexpr std::array kRetrySeconds = {0.1, 0.1, 0.2, 0.4};
 // About 30 seconds, for which DNS may go on naming servers that have gone.
 constexpr size_t kBalancingRetries = 64;
@@ -80,7 +82,8 @@ Connection::Connection(const std::string& address, ClientOptions options)
       options_(ForAddress(std::move(options), address)),
       channel_(MakeChannel(address, options_)),
       stubs_(v1::LossdService::NewStub(channel_), v1::CheckpointService::NewStub(channel_)),
-      regions_(std::make_shared<Regions>(address, Authorization(options_.token))) {}
+      regions_(std::make_shared<Regions>(address, Authorization(options_.token))),
+      allocator_(std::make_shared<HostAllocator>(kMostResultBytesKept)) {}
 
 void Connection::AddToken(grpc::ClientContext& context) const {
   if (!options_.token.empty()) context.AddMetadata("authorization", Authorization(options_.token));

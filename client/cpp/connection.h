@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "client/cpp/regions.h"
+#include "common/host_allocator.h"
 #include "common/macros.h"
 #include "lossd/client.h"
 #include "lossd/v1/service.grpc.pb.h"
@@ -41,6 +42,7 @@ class Connection {
   const ClientOptions& options() const { return options_; }
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
   Regions& regions() const { return *regions_; }
+  HostAllocator& allocator() const { return *allocator_; }
   Stub& stub() const { return *std::get<0>(stubs_); }
 
   void AddToken(grpc::ClientContext& context) const;
@@ -91,6 +93,7 @@ class Connection {
   const std::shared_ptr<grpc::Channel> channel_;
   const Stubs stubs_;
   const std::shared_ptr<Regions> regions_;
+  const std::shared_ptr<HostAllocator> allocator_;
 };
 
 }  // namespace lossd::client

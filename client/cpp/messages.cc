@@ -1,6 +1,6 @@
 #include "client/cpp/messages.h"
 
-#include <cstdlib>
+#include <algorithm>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
@@ -8,8 +8,6 @@
 
 namespace lossd::client {
 namespace {
-
-using Targets = std::vector<std::span<std::byte>>;
 
 Violation WrongSize(const std::string& name, const Tensor& tensor, size_t size) {
   const int64_t expected = ByteCount(tensor.dtype, tensor.shape);
@@ -34,9 +32,9 @@ Status Encode(const std::string& name, const Argument& argument, std::vector<Byt
   return Ok{};
 }
 
-Result<Tensor> Decode(const std::string& name, const v1::Tensor& proto, Targets& targets,
-                      const std::shared_ptr<Region>& region) {
+Result<Tensor> Decode(const std::string& name, const v1::Tensor& proto, Arrivals& arrivals) {
   if (proto.has_shared()) {
+    const std::shared_ptr<Region>& region = arrivals.region;
     Tensor tensor = {FromProto(proto.dtype()), ToVector(proto.shape()), {}, region};
     const int64_t size = ByteCount(tensor.dtype, tensor.shape);
     const int64_t offset = proto.shared().offset();
@@ -46,29 +44,28 @@ Result<Tensor> Decode(const std::string& name, const v1::Tensor& proto, Targets&
     return tensor;
   }
   LOSSD_ASSIGN_OR_RETURN(Tensor tensor,
-                         Allocate(FromProto(proto.dtype()), ToVector(proto.shape()), targets));
+                         Allocate(FromProto(proto.dtype()), ToVector(proto.shape()), arrivals));
   if (proto.streamed()) return tensor;
   const Bytes data = std::as_bytes(std::span(proto.data()));
   if (data.size() != tensor.bytes.size()) return WrongSize(name, tensor, data.size());
-  std::copy(data.begin(), data.end(), targets.back().begin());
-  targets.pop_back();
+  std::copy(data.begin(), data.end(), arrivals.pending.back().begin());
+  arrivals.pending.pop_back();
   return tensor;
 }
 
-Result<CallResult> Decode(const v1::CallResult& proto, Targets& targets,
-                          const std::shared_ptr<Region>& region) {
+Result<CallResult> Decode(const v1::CallResult& proto, Arrivals& arrivals) {
   CallResult result = {.device = proto.device(), .copied = ToVector(proto.copied())};
   if (proto.has_kept()) result.kept = FromProto(proto.kept());
   if (proto.has_output()) {
-    LOSSD_ASSIGN_OR_RETURN(result.output, Decode("output", proto.output(), targets, region));
+    LOSSD_ASSIGN_OR_RETURN(result.output, Decode("output", proto.output(), arrivals));
   }
   for (const v1::NamedTensor& named : proto.gradients()) {
     LOSSD_ASSIGN_OR_RETURN(result.gradients[named.name()],
-                           Decode(named.name(), named.tensor(), targets, region));
+                           Decode(named.name(), named.tensor(), arrivals));
   }
   for (const v1::NamedTensor& named : proto.extras()) {
     LOSSD_ASSIGN_OR_RETURN(result.extras[named.name()],
-                           Decode(named.name(), named.tensor(), targets, region));
+                           Decode(named.name(), named.tensor(), arrivals));
   }
   return result;
 }
@@ -136,23 +133,22 @@ Status Encode(const Call& call, Lease& lease, std::vector<Bytes>* streamed, v1::
   return Ok{};
 }
 
-Result<Tensor> Allocate(DType dtype, Shape shape, Targets& targets) {
-  const auto size = static_cast<size_t>(ByteCount(dtype, shape));
-  const std::shared_ptr<void> memory(std::malloc(std::max<size_t>(size, 1)), std::free);
+Result<Tensor> Allocate(DType dtype, Shape shape, Arrivals& arrivals) {
+  const int64_t size = ByteCount(dtype, shape);
+  const std::shared_ptr<void> memory = arrivals.allocator.Allocate(size);
   if (memory == nullptr) {
     return Violation{.reason = reason::kOutOfMemory,
                      .message = "this process has no room for a " + FormatType(dtype, shape) + ".",
                      .fix = "ask for less at once."};
   }
-  targets.emplace_back(static_cast<std::byte*>(memory.get()), size);
-  return Tensor{dtype, std::move(shape), targets.back(), memory};
+  arrivals.pending.emplace_back(static_cast<std::byte*>(memory.get()), size);
+  return Tensor{dtype, std::move(shape), arrivals.pending.back(), memory};
 }
 
-Result<std::vector<CallResult>> Decode(const v1::ComputeResponse& response, Targets& targets,
-                                       const std::shared_ptr<Region>& region) {
+Result<std::vector<CallResult>> Decode(const v1::ComputeResponse& response, Arrivals& arrivals) {
   std::vector<CallResult> results;
   for (const v1::CallResult& proto : response.results()) {
-    LOSSD_ASSIGN_OR_RETURN(results.emplace_back(), Decode(proto, targets, region));
+    LOSSD_ASSIGN_OR_RETURN(results.emplace_back(), Decode(proto, arrivals));
     results.back().numerics_version = response.numerics_version();
   }
   return results;

@@ -28,14 +28,17 @@ Status Encode(const std::string& name, const Tensor& tensor, std::vector<Bytes>*
               v1::Tensor& proto);
 Status Encode(const Call& call, Lease& lease, std::vector<Bytes>* streamed, v1::Call& proto);
 
-// A tensor whose bytes have yet to arrive, in the span that is added to `targets`.
-Result<Tensor> Allocate(DType dtype, Shape shape, std::vector<std::span<std::byte>>& targets);
+// Where the tensors of a response go.
+struct Arrivals {
+  HostAllocator& allocator;
+  std::shared_ptr<Region> region;             // Shared tensors stay in it, and keep it.
+  std::vector<std::span<std::byte>> pending;  // Of those whose bytes have yet to arrive.
+};
 
-// The bytes of streamed tensors have yet to arrive, as above. Shared ones stay in `region`, and
-// keep it.
-Result<std::vector<CallResult>> Decode(const v1::ComputeResponse& response,
-                                       std::vector<std::span<std::byte>>& targets,
-                                       const std::shared_ptr<Region>& region = nullptr);
+// A pending tensor.
+Result<Tensor> Allocate(DType dtype, Shape shape, Arrivals& arrivals);
+
+Result<std::vector<CallResult>> Decode(const v1::ComputeResponse& response, Arrivals& arrivals);
 ServerInfo Decode(const v1::DescribeResponse& response);
 
 }  // namespace client

@@ -80,10 +80,10 @@ Result<Tensor> Client::Read(const ResidentRef& ref) {
     v1::ReadTensorResponse response;
     LOSSD_RETURN_IF_ERROR(stream.Open(About<v1::ReadTensorRequest>(ref), {}, response));
     const Resident resident = FromProto(response.header());
-    std::vector<std::span<std::byte>> targets;
+    client::Arrivals arrivals = {connection.allocator()};
     LOSSD_ASSIGN_OR_RETURN(Tensor tensor,
-                           client::Allocate(resident.dtype, resident.shape, targets));
-    LOSSD_RETURN_IF_ERROR(stream.Receive(targets));
+                           client::Allocate(resident.dtype, resident.shape, arrivals));
+    LOSSD_RETURN_IF_ERROR(stream.Receive(arrivals.pending));
     return tensor;
   });
 }

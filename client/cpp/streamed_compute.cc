@@ -57,9 +57,9 @@ Result<std::vector<CallResult>> ComputeStreamed(const Connection& connection,
   v1::ComputeStreamResponse response;
   LOSSD_RETURN_IF_ERROR(
       stream.Open(message, inputs == nullptr ? pieces : std::vector<Bytes>(), response));
-  std::vector<std::span<std::byte>> targets;
-  LOSSD_ASSIGN_OR_RETURN(auto results, Decode(response.header(), targets, outputs));
-  LOSSD_RETURN_IF_ERROR(stream.Receive(targets));
+  Arrivals arrivals = {connection.allocator(), outputs};
+  LOSSD_ASSIGN_OR_RETURN(auto results, Decode(response.header(), arrivals));
+  LOSSD_RETURN_IF_ERROR(stream.Receive(arrivals.pending));
   for (const auto& region : {inputs, outputs}) {
     if (region != nullptr) region->is_reusable = true;
   }

@@ -3,13 +3,15 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "common/host_allocator.h"
 #include "common/text.h"
 #include "server/devices/cpu_stream.h"
-#include "server/devices/host_allocator.h"
 #include "server/devices/job_queue.h"
 
 namespace lossd::server {
 namespace {
+
+static_assert(HostAllocator::kAlignment % kDeviceAlignment == 0);
 
 class CpuDevice final : public Device {
  public:

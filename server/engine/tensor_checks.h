@@ -14,6 +14,9 @@ Status CheckInline(const std::string& name, const InlineTensor& tensor);
 // A failed allocation, as the fault of `argument`; but a failed device is nobody's fault.
 Error Blaming(Error error, const std::string& argument);
 
+// "`name` `problem`."
+Violation Malformed(const std::string& name, const std::string& problem, const std::string& fix);
+
 // "`what` has `actual` `units`, but the most is `limit`."
 Violation TooMany(const std::string& what, const std::string& units, size_t actual, size_t limit,
                   const std::string& fix);

@@ -8,6 +8,7 @@
 #include "proto/convert.h"
 #include "server/engine/computation.h"
 #include "server/rpc/encode.h"
+#include "server/rpc/put.h"
 
 namespace lossd::server {
 namespace {
@@ -24,11 +25,11 @@ Result<Reservation> ReserveChunk(const ReplyBuffers& replies, const Device& devi
   return replies.Reserve(device, std::min(bytes, kChunkBytes));
 }
 
-Result<Reply> ComputeReply(Result<std::vector<CallResult>> results) {
+Result<Reply> ComputeReply(Result<std::vector<CallResult>> results, Reservation buffer) {
   if (!results.ok()) return std::move(results).error();
   v1::ComputeStreamResponse response;
   std::vector<BufferPtr> downloads = EncodeHeader(*results, *response.mutable_header());
-  return Reply{Serialize(response), std::move(downloads)};
+  return Reply{Serialize(response), std::move(downloads), std::move(buffer)};
 }
 
 Result<Reply> PutReply(const Result<Resident>& resident) {
@@ -49,22 +50,6 @@ Result<Reply> ReadReply(const ReplyBuffers& replies, Result<Contents> found) {
 
 }  // namespace
 
-Result<Put> Admit(const Engine& engine, const v1::PutTensorRequest& request, Framing framing) {
-  const InlineTensor values = Decode(request.tensor(), framing);
-  if (request.has_overwrite()) {
-    const Part part = Decode(request.overwrite());
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, PrepareOverwrite(engine, part, values));
-    return Put{buffer, [=](const Cancellation& cancellation, ResidentDone done) mutable {
-                 Overwrite(engine, part, std::move(buffer), cancellation, std::move(done));
-               }};
-  }
-  LOSSD_ASSIGN_OR_RETURN(NewTensor tensor, PreparePut(engine, Decode(request.naming()),
-                                                      Decode(request.placement()), values));
-  return Put{tensor.buffer, [=](const Cancellation&, ResidentDone done) mutable {
-               done(Commit(engine, std::move(tensor)));
-             }};
-}
-
 Result<Exchange> OpenCompute(const Backend& backend, const grpc::ByteBuffer& bytes) {
   LOSSD_ASSIGN_OR_RETURN(const auto request, ParseHeader<v1::ComputeStreamRequest>(bytes));
   LOSSD_ASSIGN_OR_RETURN(const ComputeRequest decoded,
@@ -72,13 +57,15 @@ Result<Exchange> OpenCompute(const Backend& backend, const grpc::ByteBuffer& byt
   LOSSD_ASSIGN_OR_RETURN(Computation computation, Computation::Prepare(backend.engine, decoded));
   Exchange exchange = {.uploads = computation.Uploads()};
   LOSSD_ASSIGN_OR_RETURN(
-      exchange.reply_buffer,
+      Reservation buffer,
       ReserveChunk(backend.replies, computation.first_device(), computation.ResultBytes()));
-  exchange.run = [computation = std::move(computation)](const Cancellation& cancellation,
-                                                        Respond respond) mutable {
-    std::move(computation).Run(cancellation, [respond = std::move(respond)](auto results) mutable {
-      respond(ComputeReply(std::move(results)));
-    });
+  exchange.run = [computation = std::move(computation), buffer = std::move(buffer)](
+                     const Cancellation& cancellation, Respond respond) mutable {
+    auto done = [respond = std::move(respond), buffer = std::move(buffer)](auto results) mutable {
+      Result<Reply> reply = ComputeReply(std::move(results), std::move(buffer));
+      respond(std::move(reply));
+    };
+    std::move(computation).Run(cancellation, std::move(done));
   };
   return exchange;
 }

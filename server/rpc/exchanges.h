@@ -4,18 +4,9 @@
 #define LOSSD_SERVER_RPC_EXCHANGES_H_
 
 #include "server/rpc/backend.h"
-#include "server/rpc/decode.h"
 #include "server/rpc/tensor_streams.h"
 
 namespace lossd::server {
-
-// An admitted put: the buffer for its bytes, and what to do once they are there.
-struct Put {
-  BufferPtr buffer;
-  absl::AnyInvocable<void(const Cancellation&, ResidentDone)> commit;
-};
-
-Result<Put> Admit(const Engine& engine, const v1::PutTensorRequest& request, Framing framing);
 
 Result<Exchange> OpenCompute(const Backend& backend, const grpc::ByteBuffer& bytes);
 Result<Exchange> OpenPut(const Engine& engine, const grpc::ByteBuffer& bytes);

@@ -4,21 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
-#include "common/text.h"
 #include "server/engine/tensor_checks.h"
 #include "server/ops/program.h"
 
 namespace lossd::server {
-namespace {
-
-Violation Malformed(const std::string& name, const std::string& problem, const std::string& fix) {
-  return {.reason = reason::kMalformedTensor,
-          .arguments = {Clip(name)},
-          .message = absl::StrCat(Quote(name), " ", problem, "."),
-          .fix = fix};
-}
-
-}  // namespace
 
 void Regions::Add(const std::string& key, Mapping region) {
   const std::lock_guard lock(mutex_);

@@ -18,6 +18,7 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/rpc/checkpoint_service.h"
+#include "server/rpc/heartbeat.h"
 #include "server/rpc/inference_service.h"
 #include "server/rpc/region_port.h"
 #include "server/rpc/request_records.h"
@@ -76,6 +77,7 @@ class GrpcServer final : public Server {
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
+    heartbeat_ = {};
     ReportUnhealthy();
     lease_streams_.Close();
     region_port_.reset();  // Now, since a successor may take the address during the drain.
@@ -108,6 +110,7 @@ class GrpcServer final : public Server {
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return false;
+    heartbeat_ = StartHeartbeat(*server_);
     for (const char* name : {"lossd.v1.LossdService", "lossd.v1.TrainingService",
                              "lossd.v1.CheckpointService", "inference.GRPCInferenceService"})
       server_->GetHealthCheckService()->SetServingStatus(name, true);
@@ -138,6 +141,7 @@ class GrpcServer final : public Server {
   LeaseStreams lease_streams_;
   const std::unique_ptr<grpc::Service> services_[4];
   std::unique_ptr<grpc::Server> server_;
+  std::jthread heartbeat_;
   std::string address_;
 };
 

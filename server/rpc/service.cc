@@ -6,6 +6,7 @@
 #include "server/rpc/decode.h"
 #include "server/rpc/encode.h"
 #include "server/rpc/exchanges.h"
+#include "server/rpc/put.h"
 #include "server/rpc/status.h"
 #include "server/rpc/unary.h"
 #include "server/rpc/unary_compute.h"

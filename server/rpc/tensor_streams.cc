@@ -8,7 +8,6 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "proto/chunks.h"
-#include "proto/convert.h"
 #include "server/rpc/status.h"
 
 namespace lossd::server {
@@ -154,7 +153,6 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
       LOSSD_ASSIGN_OR_RETURN(Exchange exchange, open_(incoming_));
       receiver_.emplace(exchange.uploads);
       run_ = std::move(exchange.run);
-      reply_buffer_ = std::move(exchange.reply_buffer);
       return Ok{};
     }
     const std::optional<std::vector<grpc::Slice>> chunk = ChunkOf(incoming_);
@@ -177,7 +175,6 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
   grpc::ByteBuffer incoming_;
   std::optional<Receiver> receiver_;  // From the header on.
   decltype(Exchange::run) run_;
-  Reservation reply_buffer_;
   std::stop_source stop_;
 };
 

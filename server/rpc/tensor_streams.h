@@ -18,7 +18,7 @@ namespace lossd::server {
 struct Reply {
   grpc::ByteBuffer header;
   std::vector<BufferPtr> downloads;  // Sent after the header, end to end.
-  Reservation buffer;                // For the chunks, unless the Exchange has reserved it.
+  Reservation buffer;                // For the chunk that is on its way.
 };
 
 using Respond = absl::AnyInvocable<void(Result<Reply>)>;
@@ -29,7 +29,6 @@ struct Exchange {
   // Called once the uploads are full, and must respond once, on any thread. If the client leaves
   // first, it is dropped instead.
   absl::AnyInvocable<void(const Cancellation&, Respond)> run;
-  Reservation reply_buffer;
 };
 
 using OpenExchange = absl::AnyInvocable<Result<Exchange>(const grpc::ByteBuffer& header)>;

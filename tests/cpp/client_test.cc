@@ -54,6 +54,18 @@ TEST_F(CppClient, StreamsLargeArgumentsAndGradients) {
   EXPECT_EQ(results[0].device + results[1].device, "cpu:0cpu:1");
 }
 
+TEST_F(CppClient, UsesAResultsMemoryAgainOnlyOnceItIsDropped) {
+  const std::vector<int32_t> rows = {0};
+  Call call = LookUp(rows, LargeTable());
+  call.wrt = {"weight"};
+  const auto gradient = [&] { return client.Compute(call)->gradients.at("weight"); };
+  const Tensor kept = gradient();
+  const std::byte* const dropped = gradient().bytes.data();
+  const std::vector<float> squatter = values;
+  EXPECT_NE(dropped, kept.bytes.data());
+  EXPECT_EQ(gradient().bytes.data(), dropped);
+}
+
 TEST_F(CppClient, TurnsToAStreamWhenASmallRequestHasALargeResult) {
   const Resident table =
       *client.Create({"t"}, DType::kFloat32, {1, 1000}, {"constant", {{"value", 7.0}}});

@@ -3,7 +3,7 @@
 #include <future>
 #include <vector>
 
-#include "server/devices/host_allocator.h"
+#include "common/host_allocator.h"
 #include "server/devices/thread_team.h"
 #include "tests/support/opaque_device.h"
 

@@ -1,10 +1,10 @@
-"""Calls on their way to the server, and their results on the way back."""
+"""Calls on their way to the server."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from lossd._errors import Error, local_error
 from lossd._placed import Placed, device_name
 from lossd._regions import Loan
 from lossd._resident import Resident, reference
+from lossd._results import Decoder, MakeHandle
 from lossd._transport import MAX_UNARY_BYTES, Transport
 from lossd.v1 import compute_pb2, residents_pb2, tensor_pb2, training_pb2
 
-_MakeHandle = Callable[[residents_pb2.Resident], Resident]
+# The results, and their size.
+_Answer = tuple[list[Result], int]
 
 _ON_MISMATCH = {"error": compute_pb2.ON_MISMATCH_ERROR, "copy": compute_pb2.ON_MISMATCH_COPY}
 
@@ -37,7 +39,8 @@ class Request:
     def __init__(
         self,
         calls: Sequence[Call],
-        placement: residents_pb2.Placement,
+        pool: str,
+        default_device: str,
         kinds_of: Callable[[str, str], set[str]],
         lease: Callable[[], str],
         result_sizes: dict[object, int],
@@ -53,29 +56,30 @@ class Request:
         self._message = compute_pb2.ComputeStreamRequest()
         self._inline: list[tuple[_wire.Array, tensor_pb2.Tensor]] = []
         request = self._message.header
-        request.pool = placement.pool
-        request.default_device = placement.default_device
+        request.pool = pool
+        request.default_device = default_device
         if ticket is not None:
             request.ticket.CopyFrom(ticket)
         for call in calls:
             self._add(call, request.calls.add(), lease)
 
-    def send(self, transport: Transport, handle: _MakeHandle) -> list[Result]:
+    def send(self, transport: Transport, handle: MakeHandle) -> list[Result]:
         input_bytes = sum(array.nbytes for array, _ in self._inline)
         streamed, kind = input_bytes > MAX_UNARY_BYTES, (self._kind, input_bytes.bit_length())
         for array, proto in self._inline:
             _wire.encode_tensor(array, proto, streamed=streamed)
         expected = self._result_sizes.get(kind, 0)
-        results = None
+        answer = None
         if not streamed and expected <= MAX_UNARY_BYTES:
-            results = self._send_whole(transport, handle)
-        if results is None:
+            answer = self._send_whole(transport, handle)
+        if answer is None:
             stream = functools.partial(self._stream, transport, handle, expected)
-            results = transport.attempt("ComputeStream", stream, once=self._keeps)
-        self._result_sizes[kind] = max(sum(map(_size_of, results)), expected // 2)
+            answer = transport.attempt("ComputeStream", stream, once=self._keeps)
+        results, size = answer
+        self._result_sizes[kind] = max(size, expected // 2)
         return results
 
-    def _send_whole(self, transport: Transport, handle: _MakeHandle) -> list[Result] | None:
+    def _send_whole(self, transport: Transport, handle: MakeHandle) -> _Answer | None:
         """None if the results need a stream."""
         request = self._message.header
         request.max_result_bytes = _MAX_UNARY_RESULT_BYTES
@@ -88,11 +92,12 @@ class Request:
                 raise
             request.max_result_bytes = 0
             return None
-        return _decode(response, handle, [], None)
+        decoder = Decoder(handle, transport.buffers)
+        return decoder.results(response), decoder.size
 
     def _stream(
-        self, transport: Transport, handle: _MakeHandle, result_bytes: int, seconds: float | None
-    ) -> list[Result]:
+        self, transport: Transport, handle: MakeHandle, result_bytes: int, seconds: float | None
+    ) -> _Answer:
         apart = [(array, proto) for array, proto in self._inline if _is_apart(proto)]
         regions = transport.regions
         with (
@@ -102,9 +107,12 @@ class Request:
             _share(apart, inputs)
             self._message.header.result_region = outputs.key if outputs else ""
 
-            def decode(raw: bytes, pending: list[_wire.Array]) -> list[Result]:
+            def decode(raw: bytes, pending: list[_wire.Array]) -> _Answer:
                 response = compute_pb2.ComputeStreamResponse.FromString(raw).header
-                return _decode(response, handle, pending, outputs.array if outputs else None)
+                decoder = Decoder(
+                    handle, transport.buffers, outputs.array if outputs else None, pending
+                )
+                return decoder.results(response), decoder.size
 
             arrays = [] if inputs else [array for array, _ in apart]
             return transport.stream("ComputeStream", self._message, arrays, decode, seconds)
@@ -181,36 +189,3 @@ def _share(tensors: list[tuple[_wire.Array, tensor_pb2.Tensor]], loan: Loan | No
             proto.shared.region, proto.shared.offset = loan.key, offset
             loan.array[offset : offset + array.nbytes] = _wire.bytes_of(array)
             offset += _wire.padded(array.nbytes)
-
-
-def _size_of(result: Result) -> int:
-    arrays = [result.output, *result.grads.values(), *result.extras.values()]
-    return sum(_wire.padded(array.nbytes) for array in arrays if isinstance(array, np.ndarray))
-
-
-def _decode(
-    response: compute_pb2.ComputeResponse,
-    handle: _MakeHandle,
-    pending: list[_wire.Array],
-    region: _wire.Array | None,
-) -> list[Result]:
-    def by_name(tensors: Iterable[compute_pb2.NamedTensor]) -> dict[str, _wire.Array]:
-        return {each.name: _wire.decode_tensor(each.tensor, pending, region) for each in tensors}
-
-    def output_of(proto: compute_pb2.CallResult) -> object:
-        if proto.HasField("output"):
-            return _wire.decode_tensor(proto.output, pending, region)
-        return handle(proto.kept) if proto.HasField("kept") else None
-
-    return [
-        Result(
-            output_of(proto),
-            by_name(proto.gradients),
-            by_name(proto.extras),
-            proto.device,
-            list(proto.copied),
-            response.numerics_version,
-            dict(proto.versions),
-        )
-        for proto in response.results
-    ]

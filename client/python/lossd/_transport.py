@@ -14,6 +14,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lossd._address import Address
+from lossd._buffers import Buffers, let_malloc_keep_chunks
 from lossd._errors import from_rpc_error, local_error
 from lossd._regions import Regions
 from lossd._retries import pause_after
@@ -70,6 +71,7 @@ class Transport:
         authorization = f"Bearer {_checked(token or '')}"
         self._metadata = (("authorization", authorization),) if token else ()
         self.regions = Regions(address.target, authorization)
+        self.buffers = Buffers()
         self._unary_calls: dict[str, Any] = {}
         self._process = os.getpid()
         self._channel = open_channel(
@@ -82,6 +84,7 @@ class Transport:
             _open_transports.discard(self)
             self._channel.close()
             self.regions.close()
+            self.buffers.close()
 
     def is_own_process(self) -> bool:
         return os.getpid() == self._process
@@ -139,6 +142,7 @@ class Transport:
 
         `decode` gets the response's header, and lists the arrays that its chunks are to fill.
         """
+        let_malloc_keep_chunks()
         call: Any = self._channel.stream_stream(_path(method))
         responses = call(_messages(header, arrays), seconds, self._metadata)
         try:

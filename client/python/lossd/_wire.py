@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -70,6 +70,8 @@ def to_array(name: str, value: object) -> Array:
             f"'{name}' cannot be made an array: {cause}",
             "pass a dense array or tensor that holds its values, or lists of equal lengths.",
         ) from None
+    if array.dtype in _WIRE_TYPES and array.dtype != np.float64:
+        return np.asarray(array, order="C")
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if dtype == np.float64 and is_untyped(value):
         dtype = np.dtype(np.float32)
@@ -103,21 +105,6 @@ def encode_tensor(array: Array, proto: tensor_pb2.Tensor, *, streamed: bool) -> 
         proto.streamed = True
     else:
         proto.data = array.tobytes()
-
-
-def decode_tensor(proto: tensor_pb2.Tensor, pending: list[Array], region: Array | None) -> Array:
-    """A writable array. A streamed one is added to `pending`, for its bytes have yet to arrive."""
-    if proto.streamed:
-        pending.append(empty(proto.dtype, proto.shape))
-        return pending[-1]
-    shape, dtype = tuple(proto.shape), _NUMPY_TYPES[proto.dtype]
-    if region is not None and proto.HasField("shared"):
-        return np.ndarray(shape, dtype, region, proto.shared.offset)
-    return np.ndarray(shape, dtype, bytearray(proto.data))
-
-
-def empty(dtype: tensor_pb2.DType.ValueType, shape: Iterable[int]) -> Array:
-    return np.empty(tuple(shape), _NUMPY_TYPES[dtype])
 
 
 def encode_options(options: Mapping[str, object]) -> dict[str, tensor_pb2.Value]:

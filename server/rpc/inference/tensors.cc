@@ -8,6 +8,7 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "proto/convert.h"
+#include "server/engine/tensor_checks.h"
 #include "server/rpc/encode.h"
 
 namespace lossd::server {
@@ -20,20 +21,13 @@ constexpr std::array<std::string_view, 14> kDatatypes = {
     "",      "FP32", "BF16",   "FP16",   "FP64",   "INT64", "INT32",
     "INT16", "INT8", "UINT64", "UINT32", "UINT16", "UINT8", "BOOL"};
 
-Violation Malformed(const Input& input, const std::string& problem, const std::string& fix) {
-  return {.reason = reason::kMalformedTensor,
-          .arguments = {Clip(input.name())},
-          .message = absl::StrCat(Quote(input.name()), " ", problem, "."),
-          .fix = fix};
-}
-
 template <class Field>
 Result<ByteSpan> Borrow(const Input& input, const Field& values, const char* field) {
   const int64_t count = ElementCount(ToVector(input.shape()));
   // The engine says better what is wrong with a shape that is too large.
   if (values.size() != count && count < kTooLarge) {
     return Malformed(
-        input,
+        input.name(),
         absl::StrCat("has ", values.size(), " values in ", field, ", but its shape needs ", count),
         absl::StrCat("send each element once, in ", field, " or raw_input_contents."));
   }
@@ -46,7 +40,7 @@ Result<ByteSpan> Narrow(const Input& input, const Field& values, const char* fie
   LOSSD_RETURN_IF_ERROR(Borrow(input, values, field));
   for (const auto value : values) {
     if (!std::in_range<T>(value)) {
-      return Malformed(input,
+      return Malformed(input.name(),
                        absl::StrCat("holds ", value, ", which does not fit ", input.datatype()),
                        "give it a wider datatype.");
     }
@@ -82,7 +76,8 @@ Result<ByteSpan> ContentsOf(const Input& input, DType dtype, std::string& storag
     case DType::kBool:
       return Borrow(input, contents.bool_contents(), "bool_contents");
     default:
-      return Malformed(input, "is " + input.datatype() + ", which has no field in 'contents'",
+      return Malformed(input.name(),
+                       "is " + input.datatype() + ", which has no field in 'contents'",
                        "send every input in raw_input_contents.");
   }
 }
@@ -94,14 +89,15 @@ std::string_view DatatypeOf(DType dtype) { return kDatatypes.at(static_cast<size
 Result<InlineTensor> DecodeInput(const Input& input, const std::string* raw, std::string& storage) {
   const auto* const found = std::find(kDatatypes.begin() + 1, kDatatypes.end(), input.datatype());
   if (found == kDatatypes.end()) {
-    return Malformed(input, "has the datatype " + Quote(input.datatype()) + ", which lossd lacks",
+    return Malformed(input.name(),
+                     "has the datatype " + Quote(input.datatype()) + ", which lossd lacks",
                      SuggestName(input.datatype(), {kDatatypes.begin() + 1, kDatatypes.end()}));
   }
   InlineTensor tensor = {static_cast<DType>(found - kDatatypes.begin()), ToVector(input.shape())};
   if (raw == nullptr) {
     LOSSD_ASSIGN_OR_RETURN(tensor.bytes, ContentsOf(input, tensor.dtype, storage));
   } else if (input.contents().ByteSizeLong() > 0) {
-    return Malformed(input, "has 'contents' beside raw_input_contents",
+    return Malformed(input.name(), "has 'contents' beside raw_input_contents",
                      "send all the inputs in one way.");
   } else {
     tensor.bytes = std::as_bytes(std::span(*raw));
