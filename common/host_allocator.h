@@ -36,11 +36,14 @@ class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
   void* TakeIdle(int64_t size);
   void Release(Block block);
   void Trim();
+  Block TakeSurplus();
+  static void Unmap(Block block);
 
   const int64_t limit_;
   mutable std::mutex mutex_;
   std::deque<Block> idle_;  // Oldest first.
   int64_t idle_bytes_ = 0;
+  Block outsized_;  // The last one that was too large for `idle_`. The system may take its pages.
   int64_t live_bytes_ = 0;
 };
 

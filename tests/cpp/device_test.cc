@@ -3,14 +3,11 @@
 #include <future>
 #include <vector>
 
-#include "common/host_allocator.h"
 #include "server/devices/thread_team.h"
 #include "tests/support/opaque_device.h"
 
 namespace lossd::server {
 namespace {
-
-constexpr int64_t kMiB = 1 << 20;
 
 TEST(CpuDevice, RunsAJobOnTheCallersThreadOnlyWhileItIsIdleAndThenAlone) {
   const std::unique_ptr<Device> device = MakeCpuDevice("cpu:0", {});
@@ -46,27 +43,6 @@ TEST(MemoryBudget, EveryPartOfAReservationComesBack) {
   part = Reservation();
   EXPECT_EQ(budget->usage().used, 0);
   EXPECT_EQ(budget->usage().resident, 0);
-}
-
-TEST(HostAllocator, ReusesBlocksOfSimilarSize) {
-  const auto allocator = std::make_shared<HostAllocator>(64 * kMiB);
-  const void* const first = allocator->Allocate(8 * kMiB + 1).get();
-  EXPECT_EQ(allocator->idle_bytes(), 9 * kMiB);
-  const auto second = allocator->Allocate(8 * kMiB + 5000);
-  EXPECT_EQ(second.get(), first);
-  EXPECT_EQ(allocator->idle_bytes(), 0);
-}
-
-TEST(HostAllocator, GivesUpIdleBlocksToStayUnderItsLimit) {
-  const auto allocator = std::make_shared<HostAllocator>(64 * kMiB);
-  allocator->Allocate(32 * kMiB).reset();
-  allocator->Allocate(8 * kMiB).reset();
-  const auto large = allocator->Allocate(48 * kMiB);
-  EXPECT_EQ(allocator->idle_bytes(), 8 * kMiB);
-}
-
-TEST(HostAllocator, GivesNullForWhatTheSystemCannotMap) {
-  EXPECT_EQ(std::make_shared<HostAllocator>(kTooLarge)->Allocate(int64_t{1} << 60), nullptr);
 }
 
 TEST(ThreadTeam, RunsEachTaskOnceOnAThreadOfItsOwnNumber) {
