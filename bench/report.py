@@ -53,7 +53,11 @@ class Report:
         self._rows.append(row)
 
     def add_growth(self, name: str, seconds: Sequence[float], time: float, memory: float) -> None:
-        self._print(name, *_milliseconds(seconds), f"{time:.1f}x", f"{memory:.1f}x")
+        self._print(
+            name,
+            *_milliseconds(seconds),
+            *(f"{ratio:.1f}x" + ", over" * (round(ratio, 1) > 10) for ratio in (time, memory)),
+        )
 
     def _print(self, *cells: str) -> None:
         print(f"{self._heading}| {' | '.join(cells)} |", flush=True)
@@ -69,6 +73,8 @@ class Report:
             for r in reversed(self._rows)
             if r.ratio and r.target and not r.target_is_most
         ]
+        if not bars:
+            raise SystemExit("None of the work that ran has a target, so there is no chart.")
         names, ratios, targets = zip(*bars, strict=True)
         figure = Figure(figsize=(10, 1 + 0.3 * len(bars)), layout="constrained")
         axes = figure.subplots()

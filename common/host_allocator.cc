@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
-#include <utility>
 
 namespace lossd {
 namespace {
@@ -39,8 +38,7 @@ void* Map(int64_t size) {
 }  // namespace
 
 HostAllocator::~HostAllocator() {
-  for (const Block& block : idle_) Unmap(block);
-  Unmap(outsized_);
+  for (const Block& block : idle_) munmap(block.address, block.size);
 }
 
 std::shared_ptr<void> HostAllocator::Allocate(int64_t bytes) {
@@ -52,7 +50,7 @@ std::shared_ptr<void> HostAllocator::Allocate(int64_t bytes) {
   const int64_t size = BlockSize(bytes);
   void* address = TakeIdle(size);
   if (address == nullptr) {
-    Trim();
+    Trim(kMostIdleBytes);
     address = Map(size);
   }
   return {address, [self = shared_from_this(), size](void* at) { self->Release({at, size}); }};
@@ -60,13 +58,12 @@ std::shared_ptr<void> HostAllocator::Allocate(int64_t bytes) {
 
 int64_t HostAllocator::idle_bytes() const {
   const std::lock_guard lock(mutex_);
-  return idle_bytes_ + outsized_.size;
+  return idle_bytes_;
 }
 
 void* HostAllocator::TakeIdle(int64_t size) {
   const std::lock_guard lock(mutex_);
   live_bytes_ += size;
-  if (outsized_.size == size) return std::exchange(outsized_, {}).address;
   const auto newest = std::find_if(idle_.rbegin(), idle_.rend(),
                                    [size](const Block& block) { return block.size == size; });
   if (newest == idle_.rend()) return nullptr;
@@ -77,40 +74,30 @@ void* HostAllocator::TakeIdle(int64_t size) {
 }
 
 void HostAllocator::Release(Block block) {
-  const bool fits = block.address != nullptr && block.size <= kMostIdleBytes;
-  const bool is_lent_back =
-      block.address != nullptr && !fits && madvise(block.address, block.size, MADV_FREE) == 0;
-  std::unique_lock lock(mutex_);
-  live_bytes_ -= block.size;
-  if (fits) {
+  bool keep = block.address != nullptr && block.size <= limit_;
+  if (keep && idle_bytes() + block.size > kMostIdleBytes)
+    keep = madvise(block.address, block.size, MADV_FREE) == 0;
+  if (!keep && block.address != nullptr) munmap(block.address, block.size);
+  {
+    const std::lock_guard lock(mutex_);
+    live_bytes_ -= block.size;
+    if (!keep) return;
+    idle_.push_back(block);
     idle_bytes_ += block.size;
-    idle_.push_back(std::exchange(block, {}));
-  } else if (is_lent_back) {
-    std::swap(block, outsized_);
   }
-  lock.unlock();
-  Unmap(block);
-  Trim();
+  Trim(limit_);
 }
 
-void HostAllocator::Trim() {
-  for (Block block; (block = TakeSurplus()).address != nullptr;) Unmap(block);
-}
-
-HostAllocator::Block HostAllocator::TakeSurplus() {
-  const std::lock_guard lock(mutex_);
-  const int64_t room = limit_ - live_bytes_;
-  if (outsized_.size > 0 && outsized_.size + idle_bytes_ > room)
-    return std::exchange(outsized_, {});
-  if (idle_.empty() || idle_bytes_ <= std::min(kMostIdleBytes, room)) return {};
-  const Block oldest = idle_.front();
-  idle_.pop_front();
-  idle_bytes_ -= oldest.size;
-  return oldest;
-}
-
-void HostAllocator::Unmap(Block block) {
-  if (block.address != nullptr) munmap(block.address, block.size);
+void HostAllocator::Trim(int64_t most_idle_bytes) {
+  std::unique_lock lock(mutex_);
+  while (!idle_.empty() && idle_bytes_ > std::min(most_idle_bytes, limit_ - live_bytes_)) {
+    const Block oldest = idle_.front();
+    idle_.pop_front();
+    idle_bytes_ -= oldest.size;
+    lock.unlock();
+    munmap(oldest.address, oldest.size);
+    lock.lock();
+  }
 }
 
 }  // namespace lossd

@@ -15,7 +15,8 @@ class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
  public:
   static constexpr int64_t kAlignment = 256;
 
-  // Idle blocks are given up as needed to keep the total under `limit`.
+  // Idle blocks are given up as needed to keep the total under `limit`. Past 1 GiB of them, the
+  // system may take their pages, and they go as soon as a block of another size is needed.
   explicit HostAllocator(int64_t limit) : limit_(limit) {}
   HostAllocator(const HostAllocator&) = delete;
   HostAllocator& operator=(const HostAllocator&) = delete;
@@ -35,15 +36,12 @@ class HostAllocator : public std::enable_shared_from_this<HostAllocator> {
   // Counts `size` as live, and returns an idle block of that size if there is one.
   void* TakeIdle(int64_t size);
   void Release(Block block);
-  void Trim();
-  Block TakeSurplus();
-  static void Unmap(Block block);
+  void Trim(int64_t most_idle_bytes);
 
   const int64_t limit_;
   mutable std::mutex mutex_;
   std::deque<Block> idle_;  // Oldest first.
   int64_t idle_bytes_ = 0;
-  Block outsized_;  // The last one that was too large for `idle_`. The system may take its pages.
   int64_t live_bytes_ = 0;
 };
 

@@ -39,12 +39,12 @@ ABSL_FLAG(absl::Duration, failure_grace, absl::Seconds(5),
 namespace lossd::server {
 namespace {
 
-// gRPC takes its read buffers from malloc, which by default hands them back to the system between
-// chunks, to be faulted in again. This way it keeps at most 256 MiB.
+// gRPC takes its buffers from malloc, which hands them back to the system between chunks, to be
+// faulted in again. These thresholds are the highest to which glibc would adapt by itself.
 void KeepFreedBuffers() {
-  mallopt(M_MMAP_THRESHOLD, 4 << 20);
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
-  mallopt(M_ARENA_MAX, 8);
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  mallopt(M_ARENA_MAX, 8);  // Each keeps that much.
 }
 
 void LogLayout(const Pools& pools) {

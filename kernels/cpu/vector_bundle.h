@@ -36,16 +36,13 @@ LOSSD_INLINE auto BundleOf(Part part) {
   return bundle;
 }
 
-// The body of a function whose result is `expression` of each vector `v`.
-#define LOSSD_EACH(expression)                                          \
-  {                                                                     \
-    return BundleOf([&](int v) LOSSD_LOOP_BODY { return expression; }); \
-  }
-#define LOSSD_UNARY(function, In) LOSSD_INLINE auto function(In a) LOSSD_EACH(function(a.parts[v]))
+// The bundle of `expression`, for each vector `v`.
+#define LOSSD_EACH(expression) BundleOf([&](int v) LOSSD_LOOP_BODY { return expression; })
+#define LOSSD_UNARY(function, In) \
+  LOSSD_INLINE auto function(In a) { return LOSSD_EACH(function(a.parts[v])); }
 #define LOSSD_BINARY(function, In) \
-  LOSSD_INLINE auto function(In a, In b) LOSSD_EACH(function(a.parts[v], b.parts[v]))
+  LOSSD_INLINE auto function(In a, In b) { return LOSSD_EACH(function(a.parts[v], b.parts[v])); }
 
-// clang-format off
 LOSSD_BINARY(operator+, FloatBundle)
 LOSSD_BINARY(operator-, FloatBundle)
 LOSSD_BINARY(operator*, FloatBundle)
@@ -62,20 +59,27 @@ LOSSD_UNARY(FromBits, BitsBundle)
 LOSSD_UNARY(SmallToFloat, BitsBundle)
 LOSSD_UNARY(IsNumber, FloatBundle)
 LOSSD_UNARY(Not, MaskBundle)
-LOSSD_INLINE auto operator<<(BitsBundle a, int shift) LOSSD_EACH(a.parts[v] << shift)
-LOSSD_INLINE auto operator>>(BitsBundle a, int shift) LOSSD_EACH(a.parts[v] >> shift)
-LOSSD_INLINE auto Fma(FloatBundle a, FloatBundle b, FloatBundle c)
-    LOSSD_EACH(Fma(a.parts[v], b.parts[v], c.parts[v]))
-LOSSD_INLINE auto Select(MaskBundle condition, FloatBundle yes, FloatBundle no)
-    LOSSD_EACH(Select(condition.parts[v], yes.parts[v], no.parts[v]))
-LOSSD_INLINE auto LoadBundle(const float* from) LOSSD_EACH(WholeVector::Load(from + v * kLanes))
-// clang-format on
+
+LOSSD_INLINE auto operator<<(BitsBundle a, int shift) { return LOSSD_EACH(a.parts[v] << shift); }
+LOSSD_INLINE auto operator>>(BitsBundle a, int shift) { return LOSSD_EACH(a.parts[v] >> shift); }
+
+LOSSD_INLINE auto Fma(FloatBundle a, FloatBundle b, FloatBundle c) {
+  return LOSSD_EACH(Fma(a.parts[v], b.parts[v], c.parts[v]));
+}
+
+LOSSD_INLINE auto Select(MaskBundle condition, FloatBundle yes, FloatBundle no) {
+  return LOSSD_EACH(Select(condition.parts[v], yes.parts[v], no.parts[v]));
+}
+
+LOSSD_INLINE auto LoadBundle(const float* from) {
+  return LOSSD_EACH(WholeVector::Load(from + v * kLanes));
+}
 
 #undef LOSSD_BINARY
 #undef LOSSD_UNARY
 #undef LOSSD_EACH
 
-        LOSSD_INLINE void PrefetchBundle(const float* from) {
+LOSSD_INLINE void PrefetchBundle(const float* from) {
   LOSSD_UNROLL
   for (size_t i = 0; i < kBundleLanes; i += kCacheLine / sizeof(float)) PrefetchToL1(from + i);
 }

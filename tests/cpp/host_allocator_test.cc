@@ -29,16 +29,16 @@ TEST(HostAllocator, GivesNullForWhatTheSystemCannotMap) {
   EXPECT_EQ(std::make_shared<HostAllocator>(INT64_MAX)->Allocate(int64_t{1} << 60), nullptr);
 }
 
-TEST(HostAllocator, KeepsOnlyTheLastOutsizedBlockAndOnlyWhileThereIsRoom) {
-  const auto allocator = std::make_shared<HostAllocator>(6 * kGiB);
-  allocator->Allocate(3 * kGiB).reset();
-  allocator->Allocate(2 * kGiB).reset();
-  EXPECT_EQ(allocator->idle_bytes(), 2 * kGiB);
-  auto again = allocator->Allocate(2 * kGiB);
-  EXPECT_EQ(allocator->idle_bytes(), 0);
-  again.reset();
-  const auto large = allocator->Allocate(5 * kGiB);
-  EXPECT_EQ(allocator->idle_bytes(), 0);
+TEST(HostAllocator, KeepsMoreThanAGibibyteOnlyWhileTheSameSizesRecur) {
+  const auto allocator = std::make_shared<HostAllocator>(16 * kGiB);
+  for (int call = 0; call < 2; ++call) {
+    EXPECT_EQ(allocator->idle_bytes(), call * (2 * kGiB + 640 * kMiB));
+    const auto input = allocator->Allocate(640 * kMiB);
+    const auto gradient = allocator->Allocate(2 * kGiB);
+    EXPECT_EQ(allocator->idle_bytes(), 0);
+  }
+  const auto other = allocator->Allocate(kMiB);
+  EXPECT_EQ(allocator->idle_bytes(), 640 * kMiB);
 }
 
 }  // namespace

@@ -4,13 +4,17 @@ import concurrent.futures
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import torch
 
 from harness import SANITIZED, Server
 from lossd._buffers import Buffers
+from lossd.v1 import residents_pb2, tensor_pb2
+from test_wire import SERVICE
 
 pytestmark = pytest.mark.once
 
@@ -45,6 +49,20 @@ def test_a_repeated_call_faults_in_few_of_the_pages_that_it_moves():
         counts = subprocess.run(command, capture_output=True, timeout=300, check=True).stdout
     pages = 512 * 32_000 * 4 // 4096
     assert [float(count) < pages / 8 for count in counts.split()] == [True, True], counts
+
+
+@pytest.mark.skipif(SANITIZED, reason="ASan has a malloc of its own")
+def test_a_repeated_unary_request_faults_in_few_pages_too():
+    size = 8 * MIB
+    tensor = {"dtype": tensor_pb2.D_TYPE_INT8, "shape": [size], "data": bytes(size)}
+    request = residents_pb2.PutTensorRequest(naming={"name": "t", "replace": True}, tensor=tensor)
+    with Server() as server, grpc.insecure_channel(server.address) as channel:
+        totals = []
+        for _ in range(31):
+            channel.unary_unary(SERVICE + "PutTensor")(request.SerializeToString(), 60)
+            stat = Path(f"/proc/{server.process.pid}/stat").read_text()
+            totals.append(int(stat.rpartition(")")[2].split()[7]))
+    assert np.median(np.diff(totals)) < size // 4096 / 8
 
 
 def test_a_dropped_results_memory_takes_the_next(client):

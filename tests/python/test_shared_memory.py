@@ -7,6 +7,7 @@ import mmap
 import os
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -104,6 +105,22 @@ def test_regions_are_used_again_and_end_with_their_client(local):
     finally:
         gc.enable()
     eventually(lambda: regions_of(local) == 0)
+
+
+def test_a_call_at_exit_works_and_leaves_earlier_results_alone(local):
+    program = """
+import atexit, sys
+atexit.register(lambda: print(gradient(2.0)[0], kept[0]))
+import numpy as np, lossd
+client, ones = lossd.connect(sys.argv[1]), np.ones(1 << 20, np.float32)
+def gradient(scale):
+    arguments = {"input": ones * scale, "target": ones * 0}
+    return client.compute("mse_loss", arguments, {"reduction": "sum"}, wrt=["input"]).grads["input"]
+gradient(1.0)
+kept = gradient(1.0)
+"""
+    command = [sys.executable, "-c", program, local.address]
+    assert subprocess.run(command, capture_output=True, timeout=120).stdout == b"4.0 2.0\n"
 
 
 def test_an_error_names_the_argument_and_the_client_goes_on(local):

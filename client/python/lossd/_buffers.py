@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import weakref
 
 import numpy as np
@@ -51,11 +50,3 @@ class Buffers:
         with contextlib.suppress(IndexError):
             while sum(map(len, self._idle.copy())) > _MOST_IDLE_BYTES:
                 self._idle.popleft()
-
-
-@functools.cache
-def let_malloc_keep_chunks() -> None:
-    """gRPC's copies of chunks come from malloc, which hands them back to the system at once, to be
-    faulted in again. But glibc keeps twice the largest block, under 32 MiB, that it has seen freed.
-    """
-    np.empty(30 << 20, np.uint8)

@@ -269,8 +269,7 @@ class Client:
         self._transport.check_process()
         return Request(
             calls,
-            pool or self.pool or "",
-            device_name(self.default_device),
+            self._placement(None, pool),
             self._kinds_of,
             self._lease.id,
             self._result_sizes,

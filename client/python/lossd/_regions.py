@@ -36,7 +36,7 @@ class _Region:
         import fcntl  # Windows has none.
 
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        weakref.finalize(self, self._socket.close)
+        weakref.finalize(self, self._socket.close).atexit = False
         self._socket.settimeout(1)
         self._socket.connect(path)
         # Where the server shares no memory, another user could take the name, and so the token.
@@ -89,7 +89,7 @@ class Regions:
             return
         loan = Loan(region.key, np.frombuffer(region.memory, np.uint8))
         yield loan
-        weakref.finalize(loan.array, self._give_back, region)
+        weakref.finalize(loan.array, self._give_back, region).atexit = False
 
     def _take(self, size: int) -> _Region | None:
         with contextlib.suppress(IndexError):  # Another thread has taken the rest.

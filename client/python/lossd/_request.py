@@ -39,8 +39,7 @@ class Request:
     def __init__(
         self,
         calls: Sequence[Call],
-        pool: str,
-        default_device: str,
+        placement: residents_pb2.Placement,
         kinds_of: Callable[[str, str], set[str]],
         lease: Callable[[], str],
         result_sizes: dict[object, int],
@@ -56,8 +55,8 @@ class Request:
         self._message = compute_pb2.ComputeStreamRequest()
         self._inline: list[tuple[_wire.Array, tensor_pb2.Tensor]] = []
         request = self._message.header
-        request.pool = pool
-        request.default_device = default_device
+        request.pool = placement.pool
+        request.default_device = placement.default_device
         if ticket is not None:
             request.ticket.CopyFrom(ticket)
         for call in calls:

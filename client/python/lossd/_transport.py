@@ -14,7 +14,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lossd._address import Address
-from lossd._buffers import Buffers, let_malloc_keep_chunks
+from lossd._buffers import Buffers
 from lossd._errors import from_rpc_error, local_error
 from lossd._regions import Regions
 from lossd._retries import pause_after
@@ -142,7 +142,7 @@ class Transport:
 
         `decode` gets the response's header, and lists the arrays that its chunks are to fill.
         """
-        let_malloc_keep_chunks()
+        _let_malloc_keep_chunks()
         call: Any = self._channel.stream_stream(_path(method))
         responses = call(_messages(header, arrays), seconds, self._metadata)
         try:
@@ -213,6 +213,14 @@ def _checked(token: str) -> str:
         return token
     message = "'token' has a character that a token cannot have."
     raise local_error("INVALID_VALUE", ["token"], message, "pass the server's, as it is.")
+
+
+@functools.cache
+def _let_malloc_keep_chunks() -> None:
+    """gRPC's copies of chunks come from malloc, which would hand them back to the system at once,
+    to be faulted in again. But glibc keeps twice the largest block that it has seen freed.
+    """
+    bytes(16 * _CHUNK_BYTES)
 
 
 def _path(method: str) -> str:
