@@ -71,10 +71,7 @@ class Launcher {
       : kernels_(kernels), team_(team), scratch_(scratch), cancellation_(cancellation) {}
 
   void operator()(const kernels::Fill& args) { Over(kernels::Run, args, args.count, 1); }
-  void operator()(const kernels::WidenIndices& args) {
-    // Cheap enough that only very many indices are worth a second thread.
-    Over(kernels::Run, args, {args.count, 8 * kSmallestTask});
-  }
+  void operator()(const kernels::WidenIndices& args) { Over(kernels::Run, args, args.count, 2); }
   void operator()(const kernels::TargetWeights& args) { Over(kernels::Run, args, args.count, 1); }
   void operator()(const kernels::OffsetsToBounds& args) { kernels::Run(args); }
   void operator()(const kernels::Scan& args) { kernels::Run(args); }

@@ -24,8 +24,8 @@ void Await(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
 
 void ResetFloatingPointMode() { std::fesetenv(FE_DFL_ENV); }
 
-ThreadTeam::ThreadTeam(int size) {
-  for (int i = 1; i < size; ++i) helpers_.emplace_back([this] { Help(); });
+ThreadTeam::ThreadTeam(int size) : shares_(size) {
+  for (int i = 1; i < size; ++i) helpers_.emplace_back([this, i] { Help(i); });
 }
 
 ThreadTeam::~ThreadTeam() {
@@ -33,7 +33,7 @@ ThreadTeam::~ThreadTeam() {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  seats_opened_.notify_all();
+  run_opened_.notify_all();
   for (std::thread& helper : helpers_) helper.join();
 }
 
@@ -45,34 +45,43 @@ void ThreadTeam::Run(int64_t count, int threads, Task task) {
   }
   std::unique_lock lock(mutex_);
   task_ = &task;
-  count_ = count;
-  next_ = 0;
-  open_seats_ = sharers - 1;
+  sharers_ = sharers;
+  for (int thread = 0; thread < sharers; ++thread) {
+    shares_[thread].next = count * thread / sharers;
+    shares_[thread].end = count * (thread + 1) / sharers;
+  }
+  open_run_ = ++runs_;
   lock.unlock();
-  seats_opened_.notify_all();
+  run_opened_.notify_all();
   TakeTasks(0);
   lock.lock();
-  open_seats_ = 0;  // A helper that has not woken yet need not be waited for.
+  open_run_ = 0;  // A helper that has not woken yet need not be waited for.
   Await(helpers_left_, lock, [this] { return busy_helpers_ == 0; });
 }
 
-void ThreadTeam::Help() {
+void ThreadTeam::Help(int thread) {
   ResetFloatingPointMode();
   std::unique_lock lock(mutex_);
+  int64_t last_run = 0;
   while (true) {
-    Await(seats_opened_, lock, [this] { return stopping_ || open_seats_ > 0; });
+    Await(run_opened_, lock, [&] { return stopping_ || open_run_ > last_run; });
     if (stopping_) return;
-    const int seat = open_seats_--;
+    last_run = open_run_;
+    if (thread >= sharers_) continue;
     ++busy_helpers_;
     lock.unlock();
-    TakeTasks(seat);
+    TakeTasks(thread);
     lock.lock();
     if (--busy_helpers_ == 0) helpers_left_.notify_one();
   }
 }
 
 void ThreadTeam::TakeTasks(int thread) {
-  for (int64_t index = next_++; index < count_; index = next_++) (*task_)(index, thread);
+  for (int i = 0; i < sharers_; ++i) {
+    Share& share = shares_[(thread + i) % sharers_];
+    for (int64_t index = share.next++; index < share.end; index = share.next++)
+      (*task_)(index, thread);
+  }
 }
 
 }  // namespace lossd::server

@@ -34,16 +34,24 @@ class ThreadTeam {
   void Run(int64_t count, int threads, Task task);
 
  private:
-  void Help();
+  // The tasks that a thread takes before it helps the others. They are the same from one run to the
+  // next, so their memory may still be in that core's caches.
+  struct alignas(64) Share {
+    std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+  };
+
+  void Help(int thread);
   void TakeTasks(int thread);
 
   std::mutex mutex_;
-  std::condition_variable seats_opened_;
+  std::condition_variable run_opened_;
   std::condition_variable helpers_left_;
   const Task* task_ = nullptr;
-  int64_t count_ = 0;
-  std::atomic<int64_t> next_ = 0;
-  std::atomic<int> open_seats_ = 0;  // Helpers that the current run could still use.
+  std::vector<Share> shares_;
+  int sharers_ = 0;
+  int64_t runs_ = 0;
+  std::atomic<int64_t> open_run_ = 0;  // The number of the run that helpers may join, or 0.
   std::atomic<int> busy_helpers_ = 0;
   std::atomic<bool> stopping_ = false;
   std::vector<std::thread> helpers_;

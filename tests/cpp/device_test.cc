@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 
+#include <barrier>
 #include <future>
+#include <latch>
 #include <vector>
 
 #include "server/devices/thread_team.h"
@@ -60,6 +62,28 @@ TEST(ThreadTeam, RunsEachTaskOnceOnAThreadOfItsOwnNumber) {
     });
     for (const auto& run : runs) ASSERT_EQ(run, 1);
   }
+}
+
+TEST(ThreadTeam, GivesEachThreadTheSameShareWhileNoneFallsBehind) {
+  ThreadTeam team(4);
+  std::barrier in_step(team.size());
+  for (int round = 0; round < 20; ++round) {
+    team.Run(8, team.size(), [&](int64_t index, int thread) {
+      EXPECT_EQ(thread, index / 2);
+      in_step.arrive_and_wait();
+    });
+  }
+}
+
+TEST(ThreadTeam, TakesOverTheShareOfAThreadThatIsHeldUp) {
+  ThreadTeam team(2);
+  std::latch others(7);
+  std::atomic<int> runs = 0;
+  team.Run(8, team.size(), [&](int64_t index, int /*thread*/) {
+    index == 0 ? others.wait() : others.count_down();
+    ++runs;
+  });
+  EXPECT_EQ(runs, 8);
 }
 
 // The other tests lean on these two.
