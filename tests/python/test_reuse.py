@@ -34,7 +34,8 @@ with lossd.connect(sys.argv[1]) as client:
         before = faults()
         client.compute("cross_entropy", arguments, wrt=["input"])
         counts.append(faults() - before)
-print(*np.median(counts, axis=0))
+# A client that is short of a core falls behind gRPC's reads, whose backlog needs new pages.
+print(*np.min(counts, axis=0))
 """
 
 
@@ -48,7 +49,7 @@ def test_a_repeated_call_faults_in_few_of_the_pages_that_it_moves():
         command = [sys.executable, "-c", COUNT_FAULTS, server.address, str(server.process.pid)]
         counts = subprocess.run(command, capture_output=True, timeout=300, check=True).stdout
     pages = 512 * 32_000 * 4 // 4096
-    assert [float(count) < pages / 8 for count in counts.split()] == [True, True], counts
+    assert [float(count) < pages / 64 for count in counts.split()] == [True, True], counts
 
 
 @pytest.mark.skipif(SANITIZED, reason="ASan has a malloc of its own")
