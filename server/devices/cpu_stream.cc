@@ -135,15 +135,11 @@ class Launcher {
   using RangeKernel = void (*)(const Args&, Range);
 
   template <class Args>
-  void Over(RangeKernel<Args> kernel, const Args& args, Split split) {
+  void Over(RangeKernel<Args> kernel, const Args& args, int64_t count, int64_t elements_each) {
+    const Split split = SplitWork(count, elements_each, team_.size());
     team_.Run(split.tasks(), team_.size(), [&](int64_t task, int /*thread*/) {
       if (!cancellation_.IsCancelled()) kernel(args, split[task]);
     });
-  }
-
-  template <class Args>
-  void Over(RangeKernel<Args> kernel, const Args& args, int64_t count, int64_t elements_each) {
-    Over(kernel, args, SplitWork(count, elements_each, team_.size()));
   }
 
   template <class Args>

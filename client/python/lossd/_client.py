@@ -267,13 +267,9 @@ class Client:
 
     def _request(self, calls: Sequence[Call], pool: str | None, **keywords: Any) -> Request:
         self._transport.check_process()
+        placement = self._placement(None, pool)
         return Request(
-            calls,
-            self._placement(None, pool),
-            self._kinds_of,
-            self._lease.id,
-            self._result_sizes,
-            **keywords,
+            calls, placement, self._kinds_of, self._lease.id, self._result_sizes, **keywords
         )
 
     @functools.cached_property

@@ -14,12 +14,9 @@ from lossd._errors import Error, local_error
 from lossd._placed import Placed, device_name
 from lossd._regions import Loan
 from lossd._resident import Resident, reference
-from lossd._results import Decoder, MakeHandle
+from lossd._results import Decoder, MakeHandle, size_of
 from lossd._transport import MAX_UNARY_BYTES, Transport
 from lossd.v1 import compute_pb2, residents_pb2, tensor_pb2, training_pb2
-
-# The results, and their size.
-_Answer = tuple[list[Result], int]
 
 _ON_MISMATCH = {"error": compute_pb2.ON_MISMATCH_ERROR, "copy": compute_pb2.ON_MISMATCH_COPY}
 
@@ -68,17 +65,16 @@ class Request:
         for array, proto in self._inline:
             _wire.encode_tensor(array, proto, streamed=streamed)
         expected = self._result_sizes.get(kind, 0)
-        answer = None
+        results = None
         if not streamed and expected <= MAX_UNARY_BYTES:
-            answer = self._send_whole(transport, handle)
-        if answer is None:
+            results = self._send_whole(transport, handle)
+        if results is None:
             stream = functools.partial(self._stream, transport, handle, expected)
-            answer = transport.attempt("ComputeStream", stream, once=self._keeps)
-        results, size = answer
-        self._result_sizes[kind] = max(size, expected // 2)
+            results = transport.attempt("ComputeStream", stream, once=self._keeps)
+        self._result_sizes[kind] = max(sum(map(size_of, results)), expected // 2)
         return results
 
-    def _send_whole(self, transport: Transport, handle: MakeHandle) -> _Answer | None:
+    def _send_whole(self, transport: Transport, handle: MakeHandle) -> list[Result] | None:
         """None if the results need a stream."""
         request = self._message.header
         request.max_result_bytes = _MAX_UNARY_RESULT_BYTES
@@ -91,12 +87,11 @@ class Request:
                 raise
             request.max_result_bytes = 0
             return None
-        decoder = Decoder(handle, transport.buffers)
-        return decoder.results(response), decoder.size
+        return Decoder(handle, transport.buffers).results(response)
 
     def _stream(
         self, transport: Transport, handle: MakeHandle, result_bytes: int, seconds: float | None
-    ) -> _Answer:
+    ) -> list[Result]:
         apart = [(array, proto) for array, proto in self._inline if _is_apart(proto)]
         regions = transport.regions
         with (
@@ -106,12 +101,10 @@ class Request:
             _share(apart, inputs)
             self._message.header.result_region = outputs.key if outputs else ""
 
-            def decode(raw: bytes, pending: list[_wire.Array]) -> _Answer:
+            def decode(raw: bytes, pending: list[_wire.Array]) -> list[Result]:
                 response = compute_pb2.ComputeStreamResponse.FromString(raw).header
-                decoder = Decoder(
-                    handle, transport.buffers, outputs.array if outputs else None, pending
-                )
-                return decoder.results(response), decoder.size
+                region = outputs.array if outputs else None
+                return Decoder(handle, transport.buffers, region, pending).results(response)
 
             arrays = [] if inputs else [array for array, _ in apart]
             return transport.stream("ComputeStream", self._message, arrays, decode, seconds)

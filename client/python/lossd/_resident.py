@@ -214,5 +214,5 @@ def _try_to_delete(resident: Resident) -> None:
 
 def _decode_read(header: bytes, pending: list[_wire.Array]) -> _wire.Array:
     resident = residents_pb2.ReadTensorResponse.FromString(header).header
-    pending.append(np.empty(resident.shape[:], _wire.numpy_type(resident.dtype)))
+    pending.append(np.empty(tuple(resident.shape), _wire.numpy_type(resident.dtype)))
     return pending[0]

@@ -19,13 +19,12 @@ MakeHandle = Callable[[residents_pb2.Resident], Resident]
 
 @dataclass
 class Decoder:
-    """Of one response. Repeated fields are sliced, which is much faster than iterating them."""
+    """Of one response."""
 
     handle: MakeHandle
     buffers: Buffers
     region: _wire.Array | None = None
     pending: list[_wire.Array] = field(default_factory=list)  # Their bytes have yet to arrive.
-    size: int = 0  # What the tensors would take of a region.
 
     def results(self, response: compute_pb2.ComputeResponse) -> list[Result]:
         return [
@@ -34,11 +33,11 @@ class Decoder:
                 self._by_name(proto.gradients),
                 self._by_name(proto.extras),
                 proto.device,
-                proto.copied[:],
+                list(proto.copied),
                 response.numerics_version,
-                dict(proto.versions) if proto.versions else {},
+                dict(proto.versions),
             )
-            for proto in response.results[:]
+            for proto in response.results
         ]
 
     def _output(self, proto: compute_pb2.CallResult) -> object:
@@ -47,17 +46,20 @@ class Decoder:
         return self.handle(proto.kept) if proto.HasField("kept") else None
 
     def _by_name(self, tensors: Sequence[compute_pb2.NamedTensor]) -> dict[str, _wire.Array]:
-        return {each.name: self._array(each.tensor) for each in tensors[:]}
+        return {each.name: self._array(each.tensor) for each in tensors}
 
     def _array(self, proto: tensor_pb2.Tensor) -> _wire.Array:
-        shape, dtype = proto.shape[:], _wire.numpy_type(proto.dtype)
-        array: _wire.Array
+        shape, dtype = tuple(proto.shape), _wire.numpy_type(proto.dtype)
         if proto.streamed:
-            array = np.ndarray(shape, dtype, self.buffers.borrow(math.prod(shape) * dtype.itemsize))
-            self.pending.append(array)
-        elif self.region is not None and proto.HasField("shared"):
-            array = np.ndarray(shape, dtype, self.region, proto.shared.offset)
-        else:
-            array = np.ndarray(shape, dtype, bytearray(proto.data))
-        self.size += _wire.padded(array.nbytes)
-        return array
+            memory = self.buffers.borrow(math.prod(shape) * dtype.itemsize)
+            self.pending.append(np.ndarray(shape, dtype, memory))
+            return self.pending[-1]
+        if self.region is not None and proto.HasField("shared"):
+            return np.ndarray(shape, dtype, self.region, proto.shared.offset)
+        return np.ndarray(shape, dtype, bytearray(proto.data))
+
+
+def size_of(result: Result) -> int:
+    """What its tensors would take of a region."""
+    arrays = [result.output, *result.grads.values(), *result.extras.values()]
+    return sum(_wire.padded(array.nbytes) for array in arrays if isinstance(array, np.ndarray))

@@ -70,8 +70,6 @@ def to_array(name: str, value: object) -> Array:
             f"'{name}' cannot be made an array: {cause}",
             "pass a dense array or tensor that holds its values, or lists of equal lengths.",
         ) from None
-    if array.dtype in _WIRE_TYPES and array.dtype != np.float64:
-        return np.asarray(array, order="C")
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if dtype == np.float64 and is_untyped(value):
         dtype = np.dtype(np.float32)
