@@ -19,9 +19,10 @@ def linear_cross_entropy(
     linear_weight: Tensor,
     target: Tensor,
     linear_bias: Tensor | None = None,
+    linear: Callable[..., Tensor] = F.linear,
     **rest: Any,
 ) -> Tensor:
-    logits = F.linear(input, linear_weight, linear_bias)
+    logits = linear(input, linear_weight, linear_bias)
     loss = F.cross_entropy(logits.reshape(-1, len(linear_weight)), target.flatten(), **rest)
     return loss.reshape(target.shape) if rest.get("reduction") == "none" else loss
 
@@ -34,9 +35,10 @@ def linear_kl_div(
     mask: Tensor | None = None,
     temperature: float = 1,
     reduction: str = "mean",
+    linear: Callable[..., Tensor] = F.linear,
 ) -> Tensor:
-    student = (F.linear(input, linear_weight) / temperature).log_softmax(-1)
-    teacher = (F.linear(teacher_input, teacher_weight) / temperature).log_softmax(-1)
+    student = (linear(input, linear_weight) / temperature).log_softmax(-1)
+    teacher = (linear(teacher_input, teacher_weight) / temperature).log_softmax(-1)
     losses = F.kl_div(student, teacher, reduction="none", log_target=True).sum(-1)
     if mask is None:
         return reduce(losses, reduction, losses.numel())

@@ -1,40 +1,25 @@
-"""The engine, without the wire, beside eager and compiled PyTorch."""
+"""The engine, without the wire, beside PyTorch and FBGEMM."""
 
 import argparse
 import functools
 import json
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from definitions import function_of
+import fbgemm_forms
+from peers import Peers
 from processes import TimerProcess
-from report import Report, Row
-from timing import check_agreement, speed_up, time_in_turns, timer_of
+from pytorch_forms import forms_of, op_step
+from race import Form, race
+from report import Race, Report
+from timing import HOST, check_agreement
 from workloads import WORKLOADS, Tensors, Workload
-
-
-def pytorch_step(workload: Workload, tensors: Tensors, *, compiled: bool) -> Callable[[], Tensors]:
-    function = functools.partial(function_of(workload.op), **workload.options)
-    forward = torch.compile(lambda inputs: function(**inputs), dynamic=False, disable=not compiled)
-    inputs = {
-        name: tensor.detach().requires_grad_(name in workload.wrt)
-        for name, tensor in tensors.items()
-    }
-    grad_output = inputs.pop("grad_output", None)
-    leaves = [inputs[name] for name in workload.wrt]
-
-    def step() -> Tensors:
-        output = forward(inputs)
-        grads = torch.autograd.grad(output, leaves, grad_output) if leaves else ()
-        return {"output": output, **dict(zip(workload.wrt, grads, strict=True))}
-
-    return step
 
 
 @contextmanager
@@ -57,7 +42,7 @@ def timed_engine(
             yield timer, load_file(results)
 
 
-def measure_alone(workload: Workload, args: argparse.Namespace) -> Row:
+def measure_alone(workload: Workload, args: argparse.Namespace) -> Race:
     """For a head whose logits PyTorch would hold several times. It checks a few rows at a time."""
     tensors = workload.make()
     rows = len(tensors["target"])
@@ -66,36 +51,39 @@ def measure_alone(workload: Workload, args: argparse.Namespace) -> Row:
     for chunk in torch.arange(rows).chunk(16):
         batch = {**tensors, **{name: tensors[name][chunk] for name in ("input", "target")}}
         share = {"grad_output": torch.tensor(len(chunk) / rows)}
-        part = pytorch_step(workload, {**batch, **share}, compiled=False)()
+        part = op_step(workload.op, {}, workload.wrt, {**batch, **share}, HOST, "eager")()
         parts.append(part.pop("input"))
         part["output"] = part["output"].detach() * share["grad_output"]
         expected = {name: value + expected.get(name, 0) for name, value in part.items()}
     with timed_engine(workload, tensors, args) as (timer, results):
         check_agreement(results, {**expected, "input": torch.cat(parts)})
-        return Row(workload.name, [statistics.median(timer(3)), None, None])
+        return Race(statistics.median(timer(3)))
 
 
-def measure(workload: Workload, args: argparse.Namespace) -> Row:
+def measure(workload: Workload, args: argparse.Namespace, peers: Peers) -> Race:
     torch.manual_seed(0)
     if workload.spare_memory is not None:
         return measure_alone(workload, args)
-    torch.compiler.reset()
-    tensors = workload.make()
-    device = torch.device(args.torch_device or args.device)
-    placed = {name: tensor.to(device) for name, tensor in tensors.items()}
-    eager = pytorch_step(workload, placed, compiled=False)
-    compiled = pytorch_step(workload, placed, compiled=True)
-    with timed_engine(workload, tensors, args) as (timer, results):
-        check_agreement(results, eager())
-        times = time_in_turns(
-            [timer, timer_of(eager, device), timer_of(compiled, device)], args.turns
+    tensors = theirs = workload.make()
+    if workload.against_bfloat16:
+        theirs = {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
+    op, device = workload.op, args.torch_device
+    make = functools.partial(op_step, op, workload.options, workload.wrt, theirs, device)
+    forms = forms_of(op, make, peers, device, in_bfloat16=workload.against_bfloat16)
+    if op == "embedding_bag" and peers.fbgemm is not None:
+        forms.append(
+            Form("FBGEMM", peers.fbgemm, functools.partial(fbgemm_forms.bags_step, tensors))
         )
-    ratio = min(speed_up(times[0], theirs) for theirs in times[1:])
-    return Row(workload.name, [statistics.median(each) for each in times], ratio, workload.target)
+    with timed_engine(workload, tensors, args) as (timer, results):
+        return race(timer, results, forms, args.turns)
 
 
-def run(args: argparse.Namespace, report: Report) -> None:
-    report.start_table("lossd", "Eager", "Compiled")
+def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
+    # The wheel has the server, but not the engine's timer.
+    if not (args.programs / "engine_timer").exists():
+        print("SKIPPED, for lack of engine_timer: the engine alone.")
+        return
+    report.start_races()
     for workload in WORKLOADS:
         if report.wants(workload.name):
-            report.add(measure(workload, args))
+            report.add_race(workload.name, measure(workload, args, peers), workload.target)

@@ -7,13 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import torch
-
 import wire
 from engine import timed_engine
-from processes import TimerProcess, listening, server_command
+from processes import TimerProcess, connected, listening, server_command
 from report import Report
-from timing import Timer, speed_up, time_in_turns, timer_of
+from timing import HOST, Timer, speed_up, time_in_turns, timer_of
 from workloads import Workload, bags, distributions, head, labelled
 
 TITLE = "Ten times the work"
@@ -33,9 +31,9 @@ def on_engine(sized: Callable[[int], Workload]) -> Start:
 
 def from_python(shape: tuple[int, int], *, sharing: bool) -> Start:
     def start(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
-        client, pid = wire.connected(args, stack, sharing=sharing)
+        client, pid = connected(args, stack, sharing=sharing)
         step = wire.remote_step(client, labelled(shape[0] * n, shape[1])())
-        return timer_of(step, torch.device("cpu")), pid
+        return timer_of(step, HOST), pid
 
     return start
 

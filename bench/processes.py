@@ -3,10 +3,13 @@
 import argparse
 import json
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import lossd
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,18 @@ def listening(command: Sequence[str | Path]) -> Iterator[Listener]:
 def server_command(args: argparse.Namespace, listen: str = "127.0.0.1:0") -> list[str | Path]:
     flags = [f"--devices={args.device}", f"--cpu_threads={args.threads}", f"--cpu_isa={args.isa}"]
     return [args.programs / "lossd", f"--listen={listen}", "--memory_limit=14GiB", *flags]
+
+
+def connected(
+    args: argparse.Namespace, stack: ExitStack, *, sharing: bool
+) -> tuple[lossd.Client, int]:
+    """A client of a new server, and that server's process id."""
+    command = server_command(args)
+    if sharing:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        command = [*server_command(args, f"unix:{folder}/socket"), "--shared_memory"]
+    server = stack.enter_context(listening(command))
+    return stack.enter_context(lossd.connect(server.address)), server.pid
 
 
 class TimerProcess:

@@ -19,6 +19,19 @@ class Row:
         return self.ratio > self.target if self.target_is_most else self.ratio < self.target
 
 
+@dataclass(frozen=True)
+class Race:
+    seconds: float
+    best_form: str = ""
+    best_seconds: float | None = None
+    ratio: float | None = None
+    ratio_to_default: float | None = None
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
 def _milliseconds(seconds: Sequence[float | None]) -> list[str]:
     return ["" if each is None else f"{1000 * each:.2f}" for each in seconds]
 
@@ -42,15 +55,23 @@ class Report:
         rule = "| --- |" + " ---: |" * len(columns)
         self._heading = f"\n| {' | '.join([title, *columns])} |\n{rule}\n"
 
-    def add(self, row: Row) -> None:
+    def start_races(self) -> None:
+        """For `add_race`."""
+        columns = "lossd, ms", "Best peer, ms", "Ratio", "Target", "Its form", "To default PyTorch"
+        self.start_table_of("Work", *columns)
+
+    def add(self, row: Row, *more: str) -> None:
         target = ""
         if self._has_targets and row.target is not None:
             target = (
                 "at most " * row.target_is_most + f"{row.target:g}x" + ", missed" * row.misses()
             )
-        ratio = "" if row.ratio is None else f"{row.ratio:.2f}x"
-        self._print(row.name, *_milliseconds(row.seconds), ratio, target)
+        self._print(row.name, *_milliseconds(row.seconds), _ratio(row.ratio), target, *more)
         self._rows.append(row)
+
+    def add_race(self, name: str, race: Race, target: float | None) -> None:
+        row = Row(name, [race.seconds, race.best_seconds], race.ratio, target)
+        self.add(row, race.best_form, _ratio(race.ratio_to_default))
 
     def add_growth(self, name: str, seconds: Sequence[float], time: float, memory: float) -> None:
         self._print(
@@ -83,7 +104,7 @@ class Report:
         for row, (_, ratio, target) in enumerate(bars):
             axes.text(max(ratio, target), row, f"  {ratio:.2f}x", va="center")
         axes.scatter(targets, names, marker="|", s=200, color="black", label="Target", zorder=3)
-        axes.set_xlabel("lossd's speed over its peer's; orange misses its target")
+        axes.set_xlabel("lossd's speed over its best peer's; orange misses its target")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.1, y=0.01)
         axes.legend(loc="lower right")

@@ -11,11 +11,10 @@ import torch
 import wire
 from engine import timed_engine
 from report import Report, Row
-from timing import Timer, speed_up, time_in_turns, timer_of
+from timing import HOST, Timer, speed_up, time_in_turns, timer_of
 from workloads import Workload, labelled
 
 SECOND_THREAD = "A second thread's gain over a copy's: cross_entropy, 512 x 32,000"
-HOST = torch.device("cpu")
 
 
 def copy_timer(stack: ExitStack, logits: torch.Tensor, threads: int) -> Timer:

@@ -11,7 +11,10 @@ from workloads import Tensors
 # Runs that many times, and returns the seconds of each.
 Timer = Callable[[int], list[float]]
 
+HOST = torch.device("cpu")
+
 TURN_SECONDS = 0.1
+LONG_CALL_SECONDS = 0.3  # One of these is a turn by itself.
 # Long enough for PyTorch's idle threads to stop spinning.
 PAUSE_SECONDS = 0.05
 
@@ -33,12 +36,16 @@ def check_agreement(ours: Tensors, theirs: Tensors) -> None:
         tolerance = 2e-2 if expected.dtype == torch.bfloat16 else 1e-4
         error = (ours[name].float() - expected.float().cpu()).abs().max()
         if not error <= tolerance * expected.abs().max().item():
-            raise SystemExit(f"lossd and PyTorch disagree on '{name}' by {error}")
+            raise SystemExit(f"lossd and its peer disagree on '{name}' by {error}")
+
+
+def _calls_in_a_turn(timer: Timer) -> int:
+    return 1 if min(timer(1)) > LONG_CALL_SECONDS else max(3, round(TURN_SECONDS / min(timer(3))))
 
 
 def time_in_turns(timers: list[Timer], turns: int) -> list[list[float]]:
     """Each timer's median in each turn."""
-    counts = [max(3, round(TURN_SECONDS / min(timer(3)))) for timer in timers]
+    counts = [_calls_in_a_turn(timer) for timer in timers]
     medians: list[list[float]] = [[] for _ in timers]
     for _ in range(turns):
         for timer, count, seconds in zip(timers, counts, medians, strict=True):

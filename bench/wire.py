@@ -4,8 +4,7 @@ import argparse
 import functools
 import statistics
 import sys
-import tempfile
-from collections.abc import Callable
+import weakref
 from contextlib import ExitStack, closing
 
 import torch
@@ -13,13 +12,13 @@ import torch
 import lossd
 import lossd.torch as lt
 import plain_server
-from engine import pytorch_step
-from processes import TimerProcess, listening, server_command
-from report import Report, Row
-from timing import check_agreement, speed_up, time_in_turns, timer_of
-from workloads import Tensors, Workload, labelled
-
-Step = Callable[[], Tensors]
+from peers import Peers
+from processes import TimerProcess, connected, listening, server_command
+from pytorch_forms import forms_of, op_step
+from race import race
+from report import Race, Report, Row
+from timing import HOST, speed_up, time_in_turns, timer_of
+from workloads import Step, Tensors, labelled
 
 LARGE, SMALL = (512, 32_000), (32, 10)
 PUT_BYTES = 256_000_000
@@ -45,47 +44,32 @@ def autograd_step(client: lossd.Client, tensors: Tensors) -> Step:
     return step
 
 
-def connected(
-    args: argparse.Namespace, stack: ExitStack, *, sharing: bool
-) -> tuple[lossd.Client, int]:
-    """A client of a new server, and that server's process id."""
-    command = server_command(args)
-    if sharing:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        command = [*server_command(args, f"unix:{folder}/socket"), "--shared_memory"]
-    server = stack.enter_context(listening(command))
-    return stack.enter_context(lossd.connect(server.address)), server.pid
-
-
-def in_process(tensors: Tensors, *, compiled: bool) -> Step:
-    workload = Workload("", "cross_entropy", lambda: tensors, wrt=("input",))
-    return pytorch_step(workload, tensors, compiled=compiled)
-
-
-def plain_step(args: argparse.Namespace, stack: ExitStack, tensors: Tensors, mode: str) -> Step:
-    command = [sys.executable, plain_server.__file__, str(args.threads), mode]
-    client = plain_server.PlainClient(stack.enter_context(listening(command)).address)
-    return functools.partial(client.cross_entropy, tensors)
+def plain_step(threads: int, tensors: Tensors, form: str) -> Step:
+    """Its server inherits this peer's use of memory, and ends with the step."""
+    stack = ExitStack()
+    server = stack.enter_context(
+        listening([sys.executable, plain_server.__file__, str(threads), form])
+    )
+    step = functools.partial(plain_server.PlainClient(server.address).cross_entropy, tensors)
+    weakref.finalize(step, stack.close)
+    return step
 
 
 def time_call(
-    args: argparse.Namespace, name: str, shape: tuple[int, int], target: float, *, sharing: bool
-) -> Row:
+    args: argparse.Namespace, peers: Peers, shape: tuple[int, int], *, sharing: bool
+) -> Race:
     torch.manual_seed(0)
-    torch.compiler.reset()
     tensors = labelled(*shape)()
+    make = (
+        functools.partial(op_step, "cross_entropy", {}, ("input",), tensors, HOST)
+        if sharing
+        else functools.partial(plain_step, args.threads, tensors)
+    )
     with ExitStack() as stack:
         client, _ = connected(args, stack, sharing=sharing)
-        steps = [(autograd_step if sharing else remote_step)(client, tensors)]
-        if sharing:
-            steps += [in_process(tensors, compiled=compiled) for compiled in (False, True)]
-        else:
-            steps += [plain_step(args, stack, tensors, mode) for mode in ("eager", "compiled")]
-        for theirs in steps[1:]:
-            check_agreement(steps[0](), theirs())
-        times = time_in_turns([timer_of(step, torch.device("cpu")) for step in steps], args.turns)
-    ratio = min(speed_up(times[0], theirs) for theirs in times[1:])
-    return Row(name, [statistics.median(each) for each in times], ratio, target)
+        step = (autograd_step if sharing else remote_step)(client, tensors)
+        forms = forms_of("cross_entropy", make, peers, HOST)
+        return race(timer_of(step, HOST), step(), forms, args.turns)
 
 
 def time_put(args: argparse.Namespace, name: str) -> Row:
@@ -99,16 +83,16 @@ def time_put(args: argparse.Namespace, name: str) -> Row:
     return Row(name, [statistics.median(each) for each in times], speed_up(*times), 0.6)
 
 
-def run(args: argparse.Namespace, report: Report) -> None:
-    report.start_table("lossd", "Eager", "Compiled")
+def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
+    report.start_races()
     for way, shape, target in [
-        ("shared memory", LARGE, 1.5),
+        ("shared memory", LARGE, 2),
         ("TCP", LARGE, 3),
-        ("TCP", SMALL, 2.5),
+        ("TCP", SMALL, None),
     ]:
         name = f"From Python by {way}: cross_entropy with gradient, {shape[0]} x {shape[1]:,}"
         if report.wants(name):
-            report.add(time_call(args, name, shape, target, sharing=way != "TCP"))
+            report.add_race(name, time_call(args, peers, shape, sharing=way != "TCP"), target)
     report.start_table("lossd", "A bare socket")
     if report.wants(name := "From C++ by TCP: put of 256 MB"):
         report.add(time_put(args, name))

@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 import torch
 
 Tensors = dict[str, torch.Tensor]
+Step = Callable[[], Tensors]
+
+# Without instructions for bfloat16, the peer is many times slower in it, and so gets a small head.
+_HAS_BFLOAT16 = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
+BFLOAT16_HEAD = 512, 768, 50_257 if _HAS_BFLOAT16 else 8192
+AGAINST_BFLOAT16 = "against {}bfloat16, {:,} x {:,} x {:,}".format(
+    "" if _HAS_BFLOAT16 else "emulated ", *BFLOAT16_HEAD
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,41 @@ class Workload:
     target: float | None = None  # The speed-up that lossd promises on the CPU.
     # All that the engine may use beyond the arguments and gradients. With it, PyTorch is not timed.
     spare_memory: int | None = None
+    against_bfloat16: bool = False  # The peer gets its floats rounded.
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Training steps of `count` tables. Each side makes the same tensors from these."""
+
+    count: int
+    rows: int
+    width: int
+    bags: int
+    length: int
+    optimizer: str = "rowwise_adagrad"
+    is_skewed: bool = False
+    lr: float = 0.01
+    eps: float = 1e-10
+    first_sum: float = 0.1
+
+    def weights(self) -> list[torch.Tensor]:
+        return list(torch.rand(self.count, self.rows, self.width, generator=_seeded()))
+
+    def batches(self) -> torch.Tensor:
+        """Each step has other rows than the last, so that none is found in a cache."""
+        shape = 32, self.count, self.bags, self.length
+        if not self.is_skewed:
+            return torch.randint(self.rows, shape, generator=_seeded())
+        # Row n comes up about 1 / (n + 1) times as often as the first.
+        return (self.rows ** torch.rand(shape, generator=_seeded())).long() - 1
+
+    def upstream(self) -> torch.Tensor:
+        return torch.rand(self.count, self.bags, self.width, generator=_seeded()) - 0.5
+
+
+def _seeded() -> torch.Generator:
+    return torch.Generator().manual_seed(0)
 
 
 def labelled(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Tensors]:
@@ -78,7 +121,7 @@ WORKLOADS = [
         "cross_entropy",
         labelled(512, 32_000),
         wrt=("input",),
-        target=6,
+        target=3,
     ),
     Workload(
         "kl_div with gradient, 512 x 32,000",
@@ -86,14 +129,14 @@ WORKLOADS = [
         distributions(512, 32_000),
         {"reduction": "batchmean"},
         wrt=("input",),
-        target=6,
+        target=3,
     ),
     Workload(
         "embedding_bag, 1M x 128, 4,096 bags of 20",
         "embedding_bag",
         bags(4096),
         {"mode": "sum"},
-        target=1.3,
+        target=1.1,
     ),
     Workload("linear, 512 x 768 x 3,072", "linear", layer(512, 768, 3072), target=0.9),
     Workload(
@@ -121,6 +164,13 @@ WORKLOADS = [
         head(512, 128, 2_000_000),
         wrt=("input", "linear_weight"),
         spare_memory=257 << 20,
+    ),
+    Workload(
+        f"linear_cross_entropy with both gradients, {AGAINST_BFLOAT16}",
+        "linear_cross_entropy",
+        head(*BFLOAT16_HEAD),
+        wrt=("input", "linear_weight"),
+        against_bfloat16=True,
     ),
     Workload(
         "linear_kl_div with both gradients, 512 x 768 x 50,257",
