@@ -115,10 +115,7 @@ Result<Client> Connect() {
   ClientOptions options = {.pool = absl::GetFlag(FLAGS_pool),
                            .on_progress = ProgressPrinter(),
                            .balance = absl::GetFlag(FLAGS_balance)};
-  if (const absl::Duration timeout = absl::GetFlag(FLAGS_timeout);
-      timeout != absl::InfiniteDuration()) {
-    options.timeout = absl::ToChronoMilliseconds(timeout);
-  }
+  options.timeout = absl::ToChronoMilliseconds(absl::GetFlag(FLAGS_timeout));
   LOSSD_ASSIGN_OR_RETURN(options.token, ReadToken(absl::GetFlag(FLAGS_token_file)));
   LOSSD_ASSIGN_OR_RETURN(options.tls, TlsFromFlags());
   return Client(absl::GetFlag(FLAGS_server), std::move(options));

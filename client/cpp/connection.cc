@@ -7,7 +7,9 @@
 #include <thread>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "common/address.h"
 #include "google/rpc/status.pb.h"
 
 namespace lossd::client {
@@ -28,9 +30,13 @@ std::string Authorization(const std::string& token) {
 
 constexpr int64_t kMostResultBytesKept = 1 << 30;
 
+// Any longer one is none, so that no deadline overflows.
+constexpr auto kLongestTimeout = std::chrono::days(365);
+
 constexpr std::array kRetrySeconds = {0.1, 0.1, 0.2, 0.4};
 // About 30 seconds, for which DNS may go on naming servers that have gone.
 constexpr size_t kBalancingRetries = 64;
+constexpr size_t kTurnedAwayRetries = 24;  // About 12 seconds.
 // Health checks take a server out of the rotation as soon as it is told to stop.
 constexpr char kBalancing[] =
     R"({"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}})";
@@ -38,6 +44,26 @@ constexpr char kBalancing[] =
 // gRPC's own failures. A server that stops, or whose buffers are full, resets its streams.
 bool IsLostOnTheWay(const std::string& why) {
   return why == "UNAVAILABLE" || why == "CANCELLED" || why == "RESOURCE_EXHAUSTED";
+}
+
+// A server closes new connections while it has --max_connections, and for some seconds after its
+// buffers were full. Nothing was sent on them.
+bool WasTurnedAway(const Error& error) {
+  const auto says = [&](const char* words) {
+    return absl::StrContains(error.violations[0].message, words);
+  };
+  return error.reason() == "UNAVAILABLE" && says("failed to connect") &&
+         (says("Socket closed") || says("reset by peer") || says("Broken pipe"));
+}
+
+size_t MostRetries(const Error& error, Effect effect, bool balances) {
+  const std::string& why = error.reason();
+  if (balances &&
+      (why == "UNAVAILABLE" || why == reason::kDeviceFailed || why == reason::kShuttingDown))
+    return kBalancingRetries;
+  if (WasTurnedAway(error)) return kTurnedAwayRetries;
+  const bool is_lost = effect != Effect::kOnce && IsLostOnTheWay(why);
+  return is_lost || why == reason::kOverloaded ? kRetrySeconds.size() : 0;
 }
 
 bool IsList(const std::string& address) {
@@ -50,8 +76,9 @@ std::string TargetOf(const std::string& address) {
   return (address.starts_with('[') ? "ipv6:" : "ipv4:") + absl::StrReplaceAll(address, {{" ", ""}});
 }
 
-ClientOptions ForAddress(ClientOptions options, const std::string& address) {
+ClientOptions Settled(ClientOptions options, const std::string& address) {
   options.balance |= IsList(address);
+  if (options.timeout > kLongestTimeout) options.timeout.reset();
   return options;
 }
 
@@ -65,6 +92,10 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  // A proxy's loopback is not ours, and it takes one address at a time.
+  const bool is_wildcard = address.starts_with("0.0.0.0:") || address.starts_with("[::]:");
+  if (IsLocalAddress(address) || is_wildcard || IsList(address))
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (options.balance) {
     arguments.SetServiceConfigJSON(kBalancing);
     arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1'000);
@@ -79,7 +110,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
 
 Connection::Connection(const std::string& address, ClientOptions options)
     : address_(address),
-      options_(ForAddress(std::move(options), address)),
+      options_(Settled(std::move(options), address)),
       channel_(MakeChannel(address, options_)),
       stubs_(v1::LossdService::NewStub(channel_), v1::CheckpointService::NewStub(channel_)),
       regions_(std::make_shared<Regions>(address, Authorization(options_.token))),
@@ -104,7 +135,8 @@ Status Connection::ToStatus(const grpc::Status& status) const {
       .message = "the request to " + address_ + " failed: " + status.error_message()};
   if (code == grpc::UNAVAILABLE)
     violation.fix =
-        "check that lossd is listening there, and that any TLS certificates are trusted.";
+        "check that lossd is listening there, below its --max_connections, and that both "
+        "sides use TLS, with trusted certificates, or neither does.";
   if (IsList(address_) && status.error_message().find("Failed to create") != std::string::npos) {
     violation.reason = reason::kInvalidValue;
     violation.fix = "list the servers as IP:PORT, in numbers; or give one DNS name, and balance.";
@@ -129,14 +161,7 @@ Status Connection::CheckOneServer() const {
 
 bool Connection::PauseToRetry(const Error& error, Effect effect, size_t retries,
                               Deadline deadline) const {
-  const std::string& why = error.reason();
-  const bool seeks_another =
-      options_.balance &&
-      (why == "UNAVAILABLE" || why == reason::kDeviceFailed || why == reason::kShuttingDown);
-  const bool is_safe = seeks_another || why == reason::kOverloaded ||
-                       (effect != Effect::kOnce && IsLostOnTheWay(why));
-  if (!is_safe || retries >= (seeks_another ? kBalancingRetries : kRetrySeconds.size()))
-    return false;
+  if (retries >= MostRetries(error, effect, options_.balance)) return false;
   // At random, so that clients which were refused together do not return together.
   std::random_device random;
   const double jitter = std::uniform_real_distribution(1.0, 1.5)(random);

@@ -8,6 +8,7 @@ from lossd._group import Group
 from lossd._info import DeviceInfo, OpInfo, ServerInfo
 from lossd._placed import Placed, on
 from lossd._resident import Resident
+from lossd._serve import serve
 from lossd._tls import Tls
 
 __all__ = [
@@ -28,4 +29,5 @@ __all__ = [
     "Violation",
     "connect",
     "on",
+    "serve",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,12 +33,14 @@ class Address:
         return cls(f"ipv{_ip_version(servers)}:{','.join(servers)}", balances=True)
 
     def channel_options(self) -> list[tuple[str, object]]:
-        if not self.balances:
-            return []
-        return [
-            ("grpc.service_config", json.dumps(_BALANCING)),
-            ("grpc.dns_min_time_between_resolutions_ms", 1_000),
-        ]
+        options: list[tuple[str, object]] = []
+        # A proxy's loopback is not ours, and it takes one address at a time.
+        if _is_loopback(self.target) or "," in self.target:
+            options.append(("grpc.enable_http_proxy", 0))
+        if self.balances:
+            options.append(("grpc.service_config", json.dumps(_BALANCING)))
+            options.append(("grpc.dns_min_time_between_resolutions_ms", 1_000))
+        return options
 
     def check_one_server(self) -> None:
         if self.balances:
@@ -50,10 +53,22 @@ class Address:
             )
 
 
+def _host(server: str) -> str:
+    return server.rpartition(":")[0].strip("[]")
+
+
+def _is_loopback(target: str) -> bool:
+    host = _host(re.sub("^(dns:///|dns:|ipv4:|ipv6:)", "", target))
+    try:
+        number = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return number.is_loopback or number.is_unspecified
+
+
 def _ip_version(servers: list[str]) -> int:
     try:
-        hosts = [server.rpartition(":")[0].strip("[]") for server in servers]
-        (version,) = {ipaddress.ip_address(host).version for host in hosts}
+        (version,) = {ipaddress.ip_address(_host(server)).version for server in servers}
     except ValueError:
         raise local_error(
             "INVALID_VALUE",

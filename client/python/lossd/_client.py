@@ -44,8 +44,8 @@ def connect(
     """Returns a client of the server at HOST:PORT or unix:PATH. It connects at its first request.
 
     `pool` pins every request. `default_device` places new tensors and modules, and calls that
-    nothing else places. `timeout` is in seconds, for each request with its retries. `token` is
-    the server's, by default from LOSSD_TOKEN.
+    nothing else places. `timeout` is in seconds, for each request with its retries; by default
+    there is none. `token` is the server's, by default from LOSSD_TOKEN.
 
     With `balance`, requests take turns among the servers that the address resolves to, and those
     that would change one server's state are refused. A list of several IP:PORT implies it.
@@ -67,6 +67,11 @@ class Client:
         self._result_sizes: dict[object, int] = {}
         self._executor = ThreadPoolExecutor(_MOST_FUTURES_AT_ONCE, "lossd")
         weakref.finalize(self, self._lease.drop)
+
+    @property
+    def address(self) -> str:
+        """For `connect` in another process, or for `lossctl --server`."""
+        return self._transport.address.target
 
     def close(self) -> None:
         """Waits for the futures, frees the unnamed tensors, and disconnects."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 import os
 import time
 import weakref
@@ -23,6 +24,9 @@ from lossd._wire import Array, bytes_of
 
 # Tensors of more bytes than this, in all, are streamed.
 MAX_UNARY_BYTES = 1 << 20
+
+# In seconds. Any longer one is none, since gRPC takes a deadline that overflows for a past one.
+_LONGEST_TIMEOUT = 365 * 24 * 3600
 
 _CHUNK_BYTES = 1 << 20
 _CHUNK_TAG = 2 << 3 | 2  # Every stream message has `bytes chunk = 2`.
@@ -67,8 +71,8 @@ class Transport:
         for other in list(_open_transports):
             other.check_process()
         self.address = address
-        self._timeout = timeout
-        authorization = f"Bearer {_checked(token or '')}"
+        self._timeout = _checked_timeout(timeout)
+        authorization = f"Bearer {_checked_token(token or '')}"
         self._metadata = (("authorization", authorization),) if token else ()
         self.regions = Regions(address.target, authorization)
         self.buffers = Buffers()
@@ -107,7 +111,7 @@ class Transport:
         once: bool = False,
     ) -> M:
         """`patience` is how long the server may rightly wait, which the timeout does not count."""
-        timeout = timeout or (self._timeout and self._timeout + patience)
+        timeout = timeout or self._timeout + max(0, patience)
 
         def send(seconds: float | None) -> bytes:
             if method not in self._unary_calls:
@@ -174,10 +178,10 @@ class Transport:
         if self not in _open_transports:
             raise RuntimeError("This lossd client is closed. Call lossd.connect for a new one.")
         timeout = timeout or self._timeout
-        deadline, retries = time.monotonic() + (timeout or math.inf), 0
+        deadline, retries = time.monotonic() + timeout, 0
         while True:
             try:
-                return send(timeout and deadline - time.monotonic())
+                return send(None if timeout > _LONGEST_TIMEOUT else deadline - time.monotonic())
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure, self.address.target)
             pause = pause_after(error, retries, once=once, balances=self.address.balances)
@@ -206,7 +210,14 @@ class Transport:
             raise local_error("INTERNAL", [], problem, "")
 
 
-def _checked(token: str) -> str:
+def _checked_timeout(seconds: float | None) -> float:
+    if seconds is None or (isinstance(seconds, numbers.Real) and seconds >= 0):
+        return seconds or math.inf
+    message = f"'timeout' is {seconds!r}, but must be a number of seconds, and not negative."
+    raise local_error("INVALID_VALUE", ["timeout"], message, "pass None to wait without end.")
+
+
+def _checked_token(token: str) -> str:
     """gRPC would quote a bad one in its error."""
     token = token.strip()
     if token.isascii() and token.isprintable():

@@ -174,7 +174,9 @@ def _sparse(grad: torch.Tensor, lookup: Call) -> torch.Tensor:
     padding: Any = (lookup.options or {})["padding_idx"]
     if padding is not None:
         rows = rows[rows != padding % len(grad)]
-    return torch.sparse_coo_tensor(rows[None], grad[rows], grad.shape, is_coalesced=True)
+    return torch.sparse_coo_tensor(
+        rows[None], grad[rows], grad.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 @eagerly

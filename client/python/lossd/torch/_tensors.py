@@ -33,7 +33,7 @@ def anchor(device: torch.device | None) -> torch.Tensor:
 
 def unguarded() -> AbstractContextManager[None]:
     """Inside, a subclass of Tensor acts as the plain tensor that it is made of."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-untyped-call, no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def name_of(function: Any) -> str:
