@@ -1,12 +1,12 @@
 #include "server/listen_flags.h"
 
-#include <arpa/inet.h>
 #include <openssl/pem.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 
 #include "absl/flags/flag.h"
+#include "common/address.h"
 #include "common/macros.h"
 #include "common/secrets.h"
 #include "common/text.h"
@@ -29,6 +29,10 @@ ABSL_FLAG(absl::Duration, stall_timeout, absl::Seconds(30),
           "How long a stream may send or take next to nothing before it is cancelled.");
 ABSL_FLAG(absl::Duration, max_connection_age, absl::ZeroDuration(),
           "When clients are asked to connect again, and so to look for new servers. 0 is never.");
+ABSL_FLAG(std::optional<int>, max_connections, std::nullopt,
+          "Further connections are closed. By default 4096, if it may open that many files.");
+ABSL_FLAG(int, max_streams, lossd::server::ListenOptions().max_streams,
+          "The open requests on one connection. Further ones wait in the client.");
 ABSL_FLAG(std::string, message_limit, "16MiB",
           "The largest message that it takes. Streams have no limit.");
 ABSL_FLAG(
@@ -37,6 +41,9 @@ ABSL_FLAG(
 
 namespace lossd::server {
 namespace {
+
+// A client holds some open for good: its lease, and a watch on the server's health.
+constexpr int kLeastStreams = 4;
 
 template <class T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
@@ -77,16 +84,8 @@ Status CheckTls(const Security& security) {
   return Ok{};
 }
 
-// Any other name may come to mean any address.
-bool IsLocal(const std::string& address) {
-  const std::string host = address.substr(0, address.rfind(':'));
-  in_addr number = {};
-  return address.starts_with("unix:") || host == "localhost" || host == "[::1]" ||
-         (inet_pton(AF_INET, host.c_str(), &number) == 1 && ntohl(number.s_addr) >> 24 == 127);
-}
-
 Status CheckExposure(const std::string& address, const Security& security) {
-  if (IsLocal(address)) return Ok{};
+  if (IsLocalAddress(address)) return Ok{};
   if (!security.token.empty() && security.certificate.empty())
     spdlog::warn("without --tls_cert, the token crosses the network as plain text");
   if (!security.token.empty() || !security.client_authority.empty()) return Ok{};
@@ -116,6 +115,25 @@ Result<int64_t> BufferLimit(int64_t message_limit) {
                    "make it four times --message_limit or more, and write it like 256MiB.");
 }
 
+// Each connection and shared region takes a file descriptor, and must leave some for checkpoints.
+Status LimitSockets(ListenOptions& options) {
+  constexpr int kOtherFiles = 128;
+  const int files = OpenFileLimit();
+  const int room = std::max(files - kOtherFiles, files / 4) / (options.shared_memory ? 2 : 1);
+  options.max_regions = std::min(options.max_regions, room);
+  options.max_connections =
+      absl::GetFlag(FLAGS_max_connections).value_or(std::min(options.max_connections, room));
+  if (options.max_connections < 1 || options.max_connections > room) {
+    return BadOption("--max_connections", std::to_string(options.max_connections),
+                     absl::StrCat("from 1 to ", room, ", as lossd may open ", files, " files"),
+                     "leave it out, or raise the hard limit that ulimit -Hn shows.");
+  }
+  options.max_streams = absl::GetFlag(FLAGS_max_streams);
+  if (options.max_streams >= kLeastStreams) return Ok{};
+  return BadOption("--max_streams", std::to_string(options.max_streams),
+                   absl::StrCat("at least ", kLeastStreams), "raise it.");
+}
+
 }  // namespace
 
 Result<ListenOptions> ListenOptionsFromFlags() {
@@ -135,6 +153,7 @@ Result<ListenOptions> ListenOptionsFromFlags() {
                          DurationOf(FLAGS_max_connection_age, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(options.message_limit, MessageLimit());
   LOSSD_ASSIGN_OR_RETURN(options.buffer_limit, BufferLimit(options.message_limit));
+  LOSSD_RETURN_IF_ERROR(LimitSockets(options));
   return options;
 }
 

@@ -1,30 +1,34 @@
 #include "server/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
+#include <climits>
+
+#include "server/cgroup.h"
 
 namespace lossd::server {
 
-// Where a cgroup has no limit, its file says "max", which fails to read as a number.
-
 int UsableCores() {
   cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::clamp<int64_t>(quota / period, 1, cores);
-  }
-  return static_cast<int>(cores);
+  const int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  return static_cast<int>(std::min<int64_t>(cores, ReadCgroupLimits("/proc/self").cores));
 }
 
 int64_t UsableMemory() {
   const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  int64_t limit = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(limit, physical) : physical;
+  return std::min(physical, ReadCgroupLimits("/proc/self").memory);
 }
+
+void RaiseOpenFileLimit() {
+  rlimit files = {};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+int OpenFileLimit() { return static_cast<int>(std::min<int64_t>(sysconf(_SC_OPEN_MAX), INT_MAX)); }
 
 }  // namespace lossd::server

@@ -7,9 +7,13 @@
 
 namespace lossd::server {
 
-// Both respect the limits of a container's cgroup (version 2).
+// Both respect the limits of its cgroups.
 int UsableCores();
 int64_t UsableMemory();
+
+// Raises the soft limit, which is often 1,024, to the hard one.
+void RaiseOpenFileLimit();
+int OpenFileLimit();
 
 }  // namespace lossd::server
 

@@ -1,6 +1,7 @@
 
 #include <malloc.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <iostream>
@@ -8,7 +9,6 @@
 
 #include "absl/flags/flag.h"
 #include "absl/strings/str_join.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/flags.h"
 #include "common/macros.h"
@@ -16,6 +16,7 @@
 #include "server/device_flags.h"
 #include "server/durations.h"
 #include "server/listen_flags.h"
+#include "server/machine.h"
 #include "server/monitor/http_port.h"
 #include "server/monitor/logs.h"
 #include "server/ops/options.h"
@@ -35,6 +36,8 @@ ABSL_FLAG(absl::Duration, lease_grace, absl::Seconds(10),
           "How long unnamed tensors outlive their client's connection.");
 ABSL_FLAG(absl::Duration, failure_grace, absl::Seconds(5),
           "How long the other devices serve after one has failed, before the server exits.");
+ABSL_FLAG(int, parent_pid, 0,
+          "The process that starts it. Once that has ended, it stops as at SIGTERM.");
 
 namespace lossd::server {
 namespace {
@@ -46,6 +49,9 @@ void KeepFreedBuffers() {
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
   mallopt(M_ARENA_MAX, 8);  // Each keeps that much.
 }
+
+// gRPC then wakes for whole frames and not for each packet, which takes a tenth off a large upload.
+void ReadWholeFrames() { setenv("GRPC_EXPERIMENTS", "tcp_frame_size_tuning,tcp_rcv_lowat", 0); }
 
 void LogLayout(const Pools& pools) {
   spdlog::info("lossd {}, numerics version {}", LOSSD_VERSION, kernels::kNumericsVersion);
@@ -79,6 +85,14 @@ class StopSignals {
  private:
   sigset_t signals_;
 };
+
+// Asked again and again, since the kernel's own signal comes when the parent's thread ends.
+bool HasLostParent() {
+  const int parent = absl::GetFlag(FLAGS_parent_pid);
+  if (parent == 0 || getppid() == parent) return false;
+  spdlog::info("stopping, since process {} is no longer its parent", parent);
+  return true;
+}
 
 Status Health(const Pools& pools) {
   for (const Device* device : pools.all().devices) LOSSD_RETURN_IF_ERROR(device->Health());
@@ -122,6 +136,8 @@ Status CloseAfterFailure(std::unique_ptr<Server> server, Checkpoints* checkpoint
 // Until a signal, or until a device fails: only a new process can use that again.
 Status Serve() {
   const StopSignals stop;
+  std::signal(SIGPIPE, SIG_IGN);  // The log's reader may end first, and a checkpoint is still due.
+  RaiseOpenFileLimit();
   LOSSD_ASSIGN_OR_RETURN(const auto lease_grace, DurationOf(FLAGS_lease_grace, Zero::kRefused));
   LOSSD_ASSIGN_OR_RETURN(const auto failure_grace, DurationOf(FLAGS_failure_grace, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(const auto delay, DurationOf(FLAGS_shutdown_delay, Zero::kAllowed));
@@ -153,7 +169,8 @@ Status Serve() {
   std::cout << std::flush;
 
   bool stopped = false;
-  while (!stopped && Health(pools).ok()) stopped = stop.Await(std::chrono::milliseconds(100));
+  while (!stopped && Health(pools).ok())
+    stopped = stop.Await(std::chrono::milliseconds(100)) || HasLostParent();
   server->ReportUnhealthy();
   if (http != nullptr) http->SetReady(false);
   if (stopped) stop.Await(delay);  // A second signal cuts it short.
@@ -173,9 +190,8 @@ Status Serve() {
 }  // namespace lossd::server
 
 int main(int argc, char** argv) {
-  // Debian builds Abseil with this on, and gRPC then pays for it at every lock.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   lossd::server::KeepFreedBuffers();
+  lossd::server::ReadWholeFrames();
   const std::vector<std::string> words = lossd::ParseFlags(
       argc, argv, "lossd serves losses, embeddings and their gradients over gRPC.");
   lossd::Status status =

@@ -1,31 +1,43 @@
 #include "server/monitor/http_port.h"
 
-#include <civetweb.h>
+#define CPPHTTPLIB_LISTEN_BACKLOG 128
+#include <httplib.h>
 
-#include <array>
-
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/descriptor.h"
 #include "common/text.h"
 
 namespace lossd::server {
 namespace {
 
-int Reply(mg_connection* connection, int status, const std::string& body) {
-  const std::string head = absl::StrCat(
-      "HTTP/1.1 ", status, " ", mg_get_response_code_text(connection, status),
-      "\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: ", body.size(),
-      "\r\nConnection: close\r\n\r\n");
-  const bool is_head = std::string_view(mg_get_request_info(connection)->request_method) == "HEAD";
-  const std::string whole = is_head ? head : head + body;
-  mg_write(connection, whole.data(), whole.size());
-  return status;
-}
+// Together they bound the file descriptors that it takes. Further connections are closed.
+constexpr int kMostThreads = 32;
+constexpr int kMostWaiting = 32;
 
-// The library would take a lone port for every address, and more than one after commas.
-bool IsOneAddress(const std::string& address) {
+// One request for each connection, within a second. The library limits only each read, so a client
+// that trickled could keep a thread, and the process from ending.
+class ImpatientServer final : public httplib::Server {
+  bool process_and_close_socket(socket_t socket) override {
+    const Descriptor connection(socket);
+    httplib::detail::SocketStream stream(socket, 1, 0, 1, 0, /*max_timeout_msec=*/1000,
+                                         std::chrono::steady_clock::now());
+    bool closed = false;
+    return process_request(stream, "", 0, "", 0, /*close_connection=*/true, closed, nullptr);
+  }
+};
+
+// Returns the port, or a negative number.
+int Bind(httplib::Server& server, const std::string& address) {
   const size_t colon = address.rfind(':');
-  return colon != std::string::npos && colon > 0 &&
-         address.find_first_not_of("0123456789abcdefABCDEF.:[]") == std::string::npos;
+  uint32_t port = 0;
+  if (colon == 0 || colon == std::string::npos ||
+      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > UINT16_MAX)
+    return -1;
+  std::string host = address.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  if (port == 0) return server.bind_to_any_port(host, AI_NUMERICHOST);
+  return server.bind_to_port(host, port, AI_NUMERICHOST) ? static_cast<int>(port) : -1;
 }
 
 }  // namespace
@@ -33,38 +45,43 @@ bool IsOneAddress(const std::string& address) {
 Result<std::unique_ptr<HttpPort>> HttpPort::Start(const std::string& address,
                                                   const Metrics& metrics) {
   std::unique_ptr<HttpPort> port(new HttpPort(metrics));
-  // It answers every request, so the library never serves a file.
-  const mg_callbacks callbacks = {.begin_request = Answer};
-  std::array<const char*, 7> options = {"listening_ports",    address.c_str(), "num_threads", "32",
-                                        "request_timeout_ms", "500",           nullptr};
-  mg_init_library(0);
-  if (IsOneAddress(address)) port->context_ = mg_start(&callbacks, port.get(), options.data());
-  mg_server_port bound = {};
-  if (port->context_ == nullptr || mg_get_server_ports(port->context_, 1, &bound) != 1) {
+  httplib::Server& server = *port->server_;
+  const int number = Bind(server, address);
+  if (number < 0) {
     return Violation{
         .reason = reason::kInvalidOption,
         .arguments = {"--http_listen"},
         .message = "cannot listen on " + Quote(address) + ".",
         .fix = "give --http_listen a free port and an address in numbers, as in 127.0.0.1:9090."};
   }
-  port->address_ = absl::StrCat(address.substr(0, address.rfind(':') + 1), bound.port);
+  port->address_ = absl::StrCat(address.substr(0, address.rfind(':') + 1), number);
+  port->listener_ = std::jthread([&server] { server.listen_after_bind(); });
+  server.wait_until_ready();
   return port;
 }
 
-HttpPort::~HttpPort() {
-  if (context_ != nullptr) mg_stop(context_);
-  mg_exit_library();
+HttpPort::HttpPort(const Metrics& metrics)
+    : metrics_(metrics), server_(std::make_unique<ImpatientServer>()) {
+  server_->new_task_queue = [] { return new httplib::ThreadPool(1, kMostThreads, kMostWaiting); };
+  // In place of SO_REUSEPORT, with which a second server would share the port in silence.
+  server_->set_socket_options(
+      [](socket_t socket) { httplib::set_socket_opt(socket, SOL_SOCKET, SO_REUSEADDR, 1); });
+  // It answers before any body is read.
+  server_->set_pre_routing_handler([this](const httplib::Request& request, httplib::Response& out) {
+    const auto [status, body] = Answer(request.path);
+    out.status = status;
+    out.set_content(body, "text/plain; version=0.0.4; charset=utf-8");
+    return httplib::Server::HandlerResponse::Handled;
+  });
 }
 
-int HttpPort::Answer(mg_connection* connection) {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const auto& port = *static_cast<const HttpPort*>(request.user_data);
-  const std::string_view path = request.local_uri != nullptr ? request.local_uri : "";
-  if (path == "/metrics") return Reply(connection, 200, port.metrics_.Text());
-  if (path == "/healthz") return Reply(connection, 200, "alive\n");
-  if (path != "/readyz")
-    return Reply(connection, 404, "There are /metrics, /healthz and /readyz.\n");
-  return port.ready_ ? Reply(connection, 200, "ready\n") : Reply(connection, 503, "not ready\n");
+HttpPort::~HttpPort() { server_->stop(); }
+
+HttpPort::Reply HttpPort::Answer(const std::string& path) const {
+  if (path == "/metrics") return {200, metrics_.Text()};
+  if (path == "/healthz") return {200, "alive\n"};
+  if (path != "/readyz") return {404, "There are /metrics, /healthz and /readyz.\n"};
+  return ready_ ? Reply{200, "ready\n"} : Reply{503, "not ready\n"};
 }
 
 }  // namespace lossd::server

@@ -3,11 +3,13 @@
 
 #include <atomic>
 #include <memory>
+#include <thread>
 
 #include "server/monitor/metrics.h"
 
-struct mg_context;
-struct mg_connection;
+namespace httplib {
+class Server;
+}
 
 namespace lossd::server {
 
@@ -26,14 +28,20 @@ class HttpPort {
   void SetReady(bool ready) { ready_ = ready; }
 
  private:
-  explicit HttpPort(const Metrics& metrics) : metrics_(metrics) {}
+  struct Reply {
+    int status = 0;
+    std::string body;
+  };
 
-  static int Answer(mg_connection* connection);
+  explicit HttpPort(const Metrics& metrics);
+
+  Reply Answer(const std::string& path) const;
 
   const Metrics& metrics_;
   std::atomic<bool> ready_ = false;
   std::string address_;
-  mg_context* context_ = nullptr;
+  const std::unique_ptr<httplib::Server> server_;
+  std::jthread listener_;
 };
 
 }  // namespace lossd::server

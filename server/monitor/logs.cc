@@ -1,12 +1,13 @@
 #include "server/monitor/logs.h"
 
-#include <google/protobuf/stubs/logging.h>
-#include <grpc/support/log.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
 
 #include <nlohmann/json.hpp>
 
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log_sink_registry.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "common/macros.h"
@@ -59,17 +60,15 @@ class Formatter final : public spdlog::formatter {
   const bool is_json_;
 };
 
-// gRPC may quote what a client sent.
-void LogForGrpc(gpr_log_func_args* record) {
-  spdlog::log(
-      record->severity == GPR_LOG_SEVERITY_ERROR ? spdlog::level::warn : spdlog::level::info,
-      "gRPC: {}", Dump(record->message));
-}
-
-void LogForProtobuf(google::protobuf::LogLevel /*level*/, const char* /*file*/, int /*line*/,
-                    const std::string& message) {
-  spdlog::warn("Protobuf: {}", Dump(message));
-}
+// gRPC and Protobuf log through Abseil, and may quote what a client sent.
+class LibrarySink final : public absl::LogSink {
+ public:
+  void Send(const absl::LogEntry& entry) override {
+    const bool is_error = entry.log_severity() >= absl::LogSeverity::kError;
+    spdlog::log(is_error ? spdlog::level::warn : spdlog::level::debug, "{}: {}",
+                entry.source_basename(), Dump(entry.text_message()));
+  }
+};
 
 }  // namespace
 
@@ -78,8 +77,9 @@ Status StartLogs(const std::string& format, const std::string& level) {
   spdlog::set_default_logger(logger);
   spdlog::register_logger(logger->clone(kRequestLogger));
   spdlog::set_formatter(std::make_unique<Formatter>(format == "json"));
-  gpr_set_log_function(LogForGrpc);
-  google::protobuf::SetLogHandler(LogForProtobuf);
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::AddLogSink(new LibrarySink);  // Never freed, since gRPC's threads outlive main.
   const auto check = [](const char* flag, const std::string& value,
                         const std::vector<std::string>& known) -> Status {
     if (std::ranges::find(known, value) != known.end()) return Ok{};

@@ -3,7 +3,7 @@
 
 #include "server/rpc/credentials.h"
 
-#include <grpc/grpc.h>
+#include <grpc/credentials.h>
 #include <grpc/grpc_security.h>
 #include <grpcpp/security/server_credentials.h>
 #include <openssl/crypto.h>
@@ -80,23 +80,13 @@ grpc_server_credentials* NewTransport(const Security& security) {
 class Credentials final : public grpc::ServerCredentials {
  public:
   Credentials(const Security& security, std::function<void()> on_refusal)
-      : core_(NewTransport(security), grpc_server_credentials_release) {
+      : ServerCredentials(NewTransport(security)) {
     if (security.token.empty() && security.client_authority.empty()) return;
     grpc_server_credentials_set_auth_metadata_processor(
-        core_.get(),
+        c_creds(),
         {Process, [](void* state) { delete static_cast<Demands*>(state); },
          new Demands{security.token, !security.client_authority.empty(), std::move(on_refusal)}});
   }
-
-  void SetAuthMetadataProcessor(
-      const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {}
-
- private:
-  int AddPortToServer(const std::string& address, grpc_server* server) override {
-    return grpc_server_add_http2_port(server, address.c_str(), core_.get());
-  }
-
-  const std::unique_ptr<grpc_server_credentials, void (*)(grpc_server_credentials*)> core_;
 };
 
 }  // namespace
@@ -104,8 +94,7 @@ class Credentials final : public grpc::ServerCredentials {
 bool Bears(std::string_view authorization, const std::string& token) {
   constexpr std::string_view kScheme = "Bearer ";
   return authorization.size() == kScheme.size() + token.size() &&
-         absl::EqualsIgnoreCase(std::string(authorization.substr(0, kScheme.size())),
-                                std::string(kScheme)) &&
+         absl::StartsWithIgnoreCase(authorization, kScheme) &&
          CRYPTO_memcmp(&authorization[kScheme.size()], token.data(), token.size()) == 0;
 }
 

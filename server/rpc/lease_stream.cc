@@ -14,9 +14,9 @@ grpc::Status ShuttingDown() {
                          .fix = "try again once it is back."}}});
 }
 
-class Refusal final : public LeaseStreams::Reactor {
+class RefusedLease final : public LeaseStreams::Reactor {
  public:
-  explicit Refusal(const grpc::Status& status) { Finish(status); }
+  explicit RefusedLease(const grpc::Status& status) { Finish(status); }
   void OnDone() override { delete this; }
 };
 
@@ -46,10 +46,10 @@ class LeaseStreams::Stream final : public Reactor {
 
 LeaseStreams::Reactor* LeaseStreams::Open(const std::string& lease) {
   if (const Status status = CheckLeaseId(lease); !status.ok()) {
-    return new Refusal(ToGrpcStatus(status.error()));
+    return new RefusedLease(ToGrpcStatus(status.error()));
   }
   const std::lock_guard lock(mutex_);
-  if (closed_) return new Refusal(ShuttingDown());
+  if (closed_) return new RefusedLease(ShuttingDown());
   return *open_.insert(new Stream(*this, lease)).first;
 }
 

@@ -21,8 +21,7 @@
 namespace lossd::server {
 namespace {
 
-// Each takes a file descriptor, and gRPC needs its own.
-size_t MostClients() { return std::min<size_t>(4096, sysconf(_SC_OPEN_MAX) / 2); }
+constexpr int kSealFutureWrite = 0x10;  // Linux 5.1 has it, but the headers of glibc 2.28 do not.
 
 // Nothing unless the file's pages are all there, and stay there whatever the client does. A page
 // past the end of a shrunk file, or one that hugetlbfs cannot supply, would kill the server; and
@@ -37,7 +36,7 @@ std::optional<Mapping> MapSafely(const Descriptor& file, int64_t most_bytes) {
   if (!keeps_size || status.st_size > most_bytes) return std::nullopt;
   std::optional<Mapping> region = MapShared(file, status.st_size);
   // This seal forbids new holes, and leaves the mappings that exist writable.
-  const bool stays_whole = fcntl(file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE) == 0 &&
+  const bool stays_whole = fcntl(file.get(), F_ADD_SEALS, kSealFutureWrite) == 0 &&
                            lseek(file.get(), 0, SEEK_HOLE) >= status.st_size;
   return stays_whole ? region : std::nullopt;
 }
@@ -52,7 +51,7 @@ std::string NewKey() {
 }  // namespace
 
 Result<std::unique_ptr<RegionPort>> RegionPort::Start(const std::string& address, std::string token,
-                                                      Regions& regions) {
+                                                      int max_regions, Regions& regions) {
   const std::optional<sockaddr_un> name = SideSocketOf(address);
   Descriptor listener(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   // One that a killed server has left.
@@ -69,14 +68,16 @@ Result<std::unique_ptr<RegionPort>> RegionPort::Start(const std::string& address
             "pass --listen=unix:PATH, with a PATH of at most 103 bytes, where PATH.shm is free."};
   }
   return std::unique_ptr<RegionPort>(
-      new RegionPort(std::move(listener), name->sun_path, std::move(token), regions));
+      new RegionPort(std::move(listener), name->sun_path, std::move(token), max_regions, regions));
 }
 
-RegionPort::RegionPort(Descriptor listener, std::string path, std::string token, Regions& regions)
+RegionPort::RegionPort(Descriptor listener, std::string path, std::string token, int max_regions,
+                       Regions& regions)
     : listener_(std::move(listener)),
       stop_(eventfd(0, EFD_CLOEXEC)),
       path_(std::move(path)),
       token_(std::move(token)),
+      max_regions_(max_regions),
       regions_(regions),
       thread_([this] { Serve(); }) {}
 
@@ -106,7 +107,7 @@ void RegionPort::Accept() {
   Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   // With no descriptor to spare, the connection stays there to be polled.
   if (!socket.is_open()) return std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  if (clients_.size() == MostClients()) {
+  if (std::ssize(clients_) == max_regions_) {
     const auto silent = std::ranges::find(clients_, "", &Client::key);
     if (silent == clients_.end()) return;
     Drop(silent);

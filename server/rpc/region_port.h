@@ -16,7 +16,7 @@ class RegionPort {
  public:
   // `address` is the gRPC server's, which must be listening there. An empty `token` is none.
   static Result<std::unique_ptr<RegionPort>> Start(const std::string& address, std::string token,
-                                                   Regions& regions);
+                                                   int max_regions, Regions& regions);
 
   RegionPort(const RegionPort&) = delete;
   RegionPort& operator=(const RegionPort&) = delete;
@@ -29,7 +29,8 @@ class RegionPort {
     int64_t bytes = 0;
   };
 
-  RegionPort(Descriptor listener, std::string path, std::string token, Regions& regions);
+  RegionPort(Descriptor listener, std::string path, std::string token, int max_regions,
+             Regions& regions);
 
   void Serve();
   void Accept();
@@ -40,6 +41,7 @@ class RegionPort {
   const Descriptor stop_;
   const std::string path_;
   const std::string token_;
+  const int max_regions_;
   Regions& regions_;
   std::list<Client> clients_;
   int64_t mapped_bytes_ = 0;

@@ -88,8 +88,8 @@ class Factory final : public grpc::experimental::ServerInterceptorFactoryInterfa
     const auto* const method =
         google::protobuf::DescriptorPool::generated_pool()->FindMethodByName(path.substr(1));
     if (method == nullptr) return nullptr;
-    return new Recorder(metrics_, *call->server_context(), method->name(), next_number_++,
-                        presence_.lock());
+    return new Recorder(metrics_, *call->server_context(), std::string(method->name()),
+                        next_number_++, presence_.lock());
   }
 
  private:

@@ -18,7 +18,6 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/rpc/checkpoint_service.h"
-#include "server/rpc/heartbeat.h"
 #include "server/rpc/inference_service.h"
 #include "server/rpc/region_port.h"
 #include "server/rpc/request_records.h"
@@ -36,6 +35,14 @@ void Configure(grpc::ServerBuilder& builder, const ListenOptions& options) {
   // senders down, and then resets their streams.
   builder.SetMaxReceiveMessageSize(static_cast<int>(options.message_limit));
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(options.buffer_limit / 2));
+  // What a message inflates to is in no quota, and a health check needs no token.
+  for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP})
+    builder.SetCompressionAlgorithmSupportStatus(algorithm, false);
+  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, options.max_connections);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, options.max_streams);
+  // A connection that says nothing gives its place up.
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS,
+                             static_cast<int>(options.stall_timeout.count()));
   // Open requests may go on past it, for as long as they need.
   if (const int64_t age = options.max_connection_age.count(); age > 0) {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS,
@@ -77,7 +84,6 @@ class GrpcServer final : public Server {
 
   ~GrpcServer() override {
     if (server_ == nullptr) return;
-    heartbeat_ = {};
     ReportUnhealthy();
     lease_streams_.Close();
     region_port_.reset();  // Now, since a successor may take the address during the drain.
@@ -110,7 +116,6 @@ class GrpcServer final : public Server {
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return false;
-    heartbeat_ = StartHeartbeat(*server_);
     for (const char* name : {"lossd.v1.LossdService", "lossd.v1.TrainingService",
                              "lossd.v1.CheckpointService", "inference.GRPCInferenceService"})
       server_->GetHealthCheckService()->SetServingStatus(name, true);
@@ -119,8 +124,9 @@ class GrpcServer final : public Server {
     return true;
   }
 
-  Status ShareMemory(const std::string& token) {
-    LOSSD_ASSIGN_OR_RETURN(region_port_, RegionPort::Start(address_, token, regions_));
+  Status ShareMemory(const ListenOptions& options) {
+    LOSSD_ASSIGN_OR_RETURN(region_port_, RegionPort::Start(address_, options.security.token,
+                                                           options.max_regions, regions_));
     return Ok{};
   }
 
@@ -141,7 +147,6 @@ class GrpcServer final : public Server {
   LeaseStreams lease_streams_;
   const std::unique_ptr<grpc::Service> services_[4];
   std::unique_ptr<grpc::Server> server_;
-  std::jthread heartbeat_;
   std::string address_;
 };
 
@@ -150,12 +155,10 @@ class GrpcServer final : public Server {
 Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, const ReplyBuffers& replies,
                                               Checkpoints* checkpoints, Metrics& metrics,
                                               const ListenOptions& options) {
-  // Never matched by a shutdown, in which gRPC would wait up to 10 seconds for a poller of its own.
-  grpc_init();
   const std::string& address = options.address;
   auto server = std::make_unique<GrpcServer>(engine, replies, checkpoints, options.stall_timeout);
   if ((IsUnix(address) || HasPort(address)) && server->Listen(options, metrics)) {
-    if (options.shared_memory) LOSSD_RETURN_IF_ERROR(server->ShareMemory(options.security.token));
+    if (options.shared_memory) LOSSD_RETURN_IF_ERROR(server->ShareMemory(options));
     return std::unique_ptr<Server>(std::move(server));
   }
   return Violation{

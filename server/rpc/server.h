@@ -23,7 +23,10 @@ struct ListenOptions {
   std::chrono::milliseconds stall_timeout = std::chrono::seconds(30);
   std::chrono::milliseconds max_connection_age{};  // Zero is none.
   int64_t message_limit = 16 << 20;
+  int max_connections = 4096;
+  int max_streams = 1024;  // On each connection.
   bool shared_memory = false;
+  int max_regions = 4096;
   int64_t buffer_limit = 128 << 20;  // Half for arriving messages, and half for ReplyBuffers.
 };
 

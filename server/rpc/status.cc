@@ -85,12 +85,15 @@ std::string Details(const Error& error, const std::string& message) {
   google::rpc::Status status;
   status.set_code(CodeOf(why));
   status.set_message(message);
+  const auto add_detail = [&](const google::protobuf::Message& detail) {
+    if (!status.add_details()->PackFrom(detail)) status.mutable_details()->RemoveLast();
+  };
 
   google::rpc::ErrorInfo info;
   info.set_reason(why);
   info.set_domain("lossd");
   (*info.mutable_metadata())["arguments"] = absl::StrJoin(error.violations[0].arguments, ",");
-  status.add_details()->PackFrom(info);
+  add_detail(info);
 
   google::rpc::BadRequest bad_request;
   for (const Violation& violation : error.violations) {
@@ -101,14 +104,14 @@ std::string Details(const Error& error, const std::string& message) {
                                                                     : violation.reason);
     }
   }
-  status.add_details()->PackFrom(bad_request);
+  add_detail(bad_request);
 
   if (why == reason::kOverloaded || CodeOf(why) == grpc::UNAVAILABLE) {
     google::rpc::RetryInfo retry;
     retry.mutable_retry_delay()->set_nanos(kRetryNanoseconds);
-    status.add_details()->PackFrom(retry);
+    add_detail(retry);
   }
-  status.add_details()->PackFrom(ToProto(error));
+  add_detail(ToProto(error));
   return status.SerializeAsString();
 }
 

@@ -8,11 +8,11 @@
 namespace lossd::server {
 namespace {
 
-constexpr char kLimit[] = "max_workspace_bytes";
+constexpr char kWorkspaceOption[] = "max_workspace_bytes";
 
 // What the refusal of a limit of 0 asks for.
 int64_t LeastLimit(TestEngine& engine, Call call) {
-  call.options[kLimit] = int64_t{0};
+  call.options[kWorkspaceOption] = int64_t{0};
   const Result<Answer> refused = engine.Compute(call);
   if (refused.ok()) return 0;  // There are no classes, or no columns.
   EXPECT_EQ(Blame(refused), "LIMIT_EXCEEDED max_workspace_bytes,linear_weight");
@@ -30,7 +30,7 @@ TEST(Heads, TheLimitDoesNotChangeTheBitsOnAnyDevice) {
       const Answer whole = *engines.front().Compute(call);
       const int64_t least = LeastLimit(engines.front(), call);
       for (const int64_t limit : {least, 3 * least}) {
-        call.options[kLimit] = limit;
+        call.options[kWorkspaceOption] = limit;
         for (TestEngine& engine : engines) {
           const Result<Answer> chunked = engine.Compute(call);
           ASSERT_TRUE(chunked.ok()) << chunked.error().Message();
@@ -38,7 +38,7 @@ TEST(Heads, TheLimitDoesNotChangeTheBitsOnAnyDevice) {
               << op << ", seed " << seed << ", limit " << limit;
         }
       }
-      call.options[kLimit] = least - 1;
+      call.options[kWorkspaceOption] = least - 1;
       EXPECT_FALSE(engines.front().Compute(call).ok());
     }
   }

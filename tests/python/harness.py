@@ -46,8 +46,8 @@ def two_devices():
 
 
 class Server:
-    def __init__(self, *flags, listen="127.0.0.1:0", env=None, stderr=None, status=0):
-        command = [LOSSD, f"--listen={listen}", *flags]
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None, stderr=None, status=0, under=()):
+        command = [*under, LOSSD, f"--listen={listen}", *flags]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=stderr, env=env or environment(), text=True
         )
@@ -152,7 +152,7 @@ def run(*command, **keywords):
 
 
 def python_environment():
-    paths = f"{ROOT}/client/python:{ROOT}/bench:{os.environ.get('PYTHONPATH', '')}"
+    paths = f"{Path(lossd.__file__).parents[1]}:{ROOT}/bench:{os.environ.get('PYTHONPATH', '')}"
     return {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
 
 

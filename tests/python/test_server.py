@@ -1,11 +1,12 @@
 """The server as a program."""
 
+import re
 import signal
 import subprocess
 
 import pytest
 
-from harness import BUILD, LOSSD, Server, refusal_to_start, run
+from harness import BUILD, LOSSCTL, LOSSD, Server, refusal_to_start, run
 
 pytestmark = pytest.mark.once
 
@@ -26,6 +27,11 @@ pytestmark = pytest.mark.once
         ("--log_level=loud", "--log_level"),
         ("--http_listen=127.0.0.1:none", "--http_listen"),
         ("--max_queued_calls=0", "--max_queued_calls"),
+        ("--max_connections=0", "--max_connections"),
+        ("--max_connections=2147483647", "ulimit -Hn"),
+        ("--max_streams=1", "--max_streams"),
+        ("--http_listen=localhost:0", "in numbers"),
+        ("--http_listen=9090", "--http_listen"),
         ("--listen=127.0.0.1", "HOST:PORT"),
         ("--listen=127.0.0.1:99999", "HOST:PORT"),
         ("--devcies=cpu:0", "devices"),
@@ -77,3 +83,9 @@ def test_vector_kernels_define_nothing_that_other_code_could_link_to():
         isa = path.parents[1].stem.removeprefix("lossd_kernels_")
         for line in run("nm", "--demangle", "--defined-only", "--extern-only", path).splitlines():
             assert f"lossd::kernels::{isa}::" in line
+
+
+@pytest.mark.parametrize("program", [LOSSD, LOSSCTL])
+def test_no_library_is_sought_in_the_current_folder(program):
+    (folders,) = re.findall(r"R(?:UN)?PATH.*\[(.*)\]", run("readelf", "--dynamic", program))
+    assert all(folder.startswith("/") for folder in folders.split(":")), folders
