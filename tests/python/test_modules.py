@@ -15,6 +15,7 @@ torch.manual_seed(0)
 X, Y, Z = torch.randn(3, 6, 4).unbind()
 LABELS = torch.tensor([0, 1, 2, 3, 1, 2])
 WEIGHT = torch.tensor([1.0, 2, 3, 4])
+LISTED_AS_DIFFERENT = {"linear_cross_entropy", "LinearCrossEntropyLoss"}  # In docs/ops.md.
 
 
 def value_and_gradient(function, first, *rest):
@@ -50,7 +51,8 @@ def test_signatures_are_pytorchs_and_every_op_has_a_function(client):
     assert set(lossd.torch.functional.__all__) == set(client.describe().ops)
     for ours, theirs in [(lossd.torch.functional, torch.nn.functional), (lossd.torch.nn, torch.nn)]:
         for name in set(ours.__all__) & set(dir(theirs)) - {"linear"}:  # A builtin has none.
-            assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name)), name
+            is_same = parameters(getattr(ours, name)) == parameters(getattr(theirs, name))
+            assert is_same != (name in LISTED_AS_DIFFERENT), name
 
 
 def test_batch_hard_triplet_loss(lt):

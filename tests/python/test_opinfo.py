@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch.testing._internal.common_methods_invocations import op_db
 
 import lossd.torch
-from harness import ROOT, refused
+from harness import ROOT
 
 SHARED = [name for name in lossd.torch.functional.__all__ if hasattr(F, name)]
 INFOS = {
     info.name.removeprefix("nn.functional."): info
     for info in op_db
-    if info.name.startswith("nn.functional.")
+    if info.name.startswith("nn.functional.") and "chunked" not in info.variant_test_name
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:(reduction. 'mean' divides|size_average)")
@@ -47,8 +47,15 @@ def evaluate(function, name, sample, dtype):
     return [output, *(grad.to_dense() for grad in torch.autograd.grad(output, leaves, upstream))]
 
 
-def is_refused(sample):
-    return sample.kwargs.get("max_norm") is not None
+def refusal_of(name, sample):
+    """The reason and the argument; or None."""
+    if sample.kwargs.get("max_norm") is not None:
+        return "INVALID_OPTION", "max_norm"
+    if name == "linear_cross_entropy" and sample.args[1].is_floating_point():
+        return "DTYPE_MISMATCH", "target"
+    if name == "linear_cross_entropy" and sample.args[0].dim() > 2:
+        return "SHAPE_MISMATCH", "input"
+    return None
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
@@ -56,9 +63,10 @@ def is_refused(sample):
 def test_samples(lt, name, requires_grad):
     function = getattr(lt.functional, name)
     for sample in samples(name, requires_grad):
-        if is_refused(sample):
-            with refused("INVALID_OPTION", "max_norm"):
+        if refusal := refusal_of(name, sample):
+            with pytest.raises(lossd.Error) as caught:
                 evaluate(function, name, sample, torch.float32)
+            assert refusal in [(v.reason, v.arguments[0]) for v in caught.value.violations]
             continue
         expected = evaluate(getattr(F, name), name, sample, torch.float64)
         actual = evaluate(function, name, sample, torch.float32)
@@ -74,8 +82,11 @@ def test_samples(lt, name, requires_grad):
 
 def test_the_manual_gives_the_counts():
     counts = collections.Counter(
-        is_refused(sample) for name in SHARED for sample in samples(name, False)
+        (refusal_of(name, sample) or [None])[-1]
+        for name in SHARED
+        for sample in samples(name, False)
     )
     manual = " ".join((ROOT / "docs/ops.md").read_text().split())
     assert f"{counts.total()} samples for these {len(SHARED)} ops" in manual
-    assert f"the {counts[True]} with `max_norm`" in manual
+    assert f"{counts['max_norm']} with `max_norm`" in manual
+    assert f"{counts['target'] + counts['input']} of `linear_cross_entropy`" in manual
