@@ -1,4 +1,5 @@
-add_library(lossd_common STATIC error.cc host_allocator.cc side_socket.cc tensor.cc text.cc)
+add_library(lossd_common STATIC
+  address.cc error.cc host_allocator.cc side_socket.cc tensor.cc text.cc)
 target_include_directories(lossd_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

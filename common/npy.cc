@@ -29,7 +29,7 @@ struct Header {
   bool fortran_order = false;
 };
 
-Violation Malformed(const std::string& why, const std::string& fix = "") {
+Violation MalformedNpy(const std::string& why, const std::string& fix = "") {
   return {.reason = reason::kMalformedTensor, .message = "bad .npy file: " + why + ".", .fix = fix};
 }
 
@@ -52,12 +52,12 @@ Result<Header> ParseHeader(std::string text) {
   const auto order = Field(text, "fortran_order", "", ",}");
   const auto shape = Field(text, "shape", "(", ")");
   if (!descr || descr->size() < 2 || !shape || (order != "True" && order != "False")) {
-    return Malformed("its header lacks a plain 'descr', 'fortran_order' or 'shape'");
+    return MalformedNpy("its header lacks a plain 'descr', 'fortran_order' or 'shape'");
   }
   const auto* code = std::find(kTypeCodes.begin(), kTypeCodes.end(), descr->substr(1));
   if (code == kTypeCodes.end()) {
-    return Malformed("its elements are " + Quote(*descr) + ", which lossd lacks",
-                     "save floats, integers or bools; for bfloat16, use .safetensors.");
+    return MalformedNpy("its elements are " + Quote(*descr) + ", which lossd lacks",
+                        "save floats, integers or bools; for bfloat16, use .safetensors.");
   }
   Header header = {.dtype = static_cast<DType>(code - kTypeCodes.begin()),
                    .big_endian = descr->front() == '>',
@@ -65,7 +65,7 @@ Result<Header> ParseHeader(std::string text) {
   for (absl::string_view size : absl::StrSplit(*shape, ',', absl::SkipEmpty())) {
     absl::ConsumeSuffix(&size, "L");  // Python 2 wrote it.
     if (!absl::SimpleAtoi(size, &header.shape.emplace_back()) || header.shape.back() < 0) {
-      return Malformed("its shape is " + Quote(*shape));
+      return MalformedNpy("its shape is " + Quote(*shape));
     }
   }
   return header;
@@ -101,20 +101,20 @@ bool LooksLikeNpy(ByteSpan file) {
 }
 
 Result<Tensor> ParseNpy(const SharedBytes& file) {
-  if (!LooksLikeNpy(file.bytes) || file.bytes.size() < 12) return Malformed("it has no header");
+  if (!LooksLikeNpy(file.bytes) || file.bytes.size() < 12) return MalformedNpy("it has no header");
   const int version = std::to_integer<int>(file.bytes[6]);
-  if (version < 1 || version > 3) return Malformed(absl::StrCat("its version is ", version));
+  if (version < 1 || version > 3) return MalformedNpy(absl::StrCat("its version is ", version));
   const size_t length_bytes = version == 1 ? 2 : 4;
   uint32_t length = 0;
   std::memcpy(&length, file.bytes.data() + 8, length_bytes);
   const ByteSpan rest = file.bytes.subspan(8 + length_bytes);
-  if (length > rest.size()) return Malformed("it ends inside its header");
+  if (length > rest.size()) return MalformedNpy("it ends inside its header");
   LOSSD_ASSIGN_OR_RETURN(const Header header,
                          ParseHeader({reinterpret_cast<const char*>(rest.data()), length}));
   const ByteSpan data = rest.subspan(length);
   if (std::ssize(data) != ByteCount(header.dtype, header.shape)) {
-    return Malformed(absl::StrCat("it declares ", Clip(FormatType(header.dtype, header.shape)),
-                                  ", but has ", data.size(), " bytes of data"));
+    return MalformedNpy(absl::StrCat("it declares ", Clip(FormatType(header.dtype, header.shape)),
+                                     ", but has ", data.size(), " bytes of data"));
   }
   if (header.big_endian || header.fortran_order) return Normalize(header, data);
   return Tensor{header.dtype, header.shape, data, file.owner};

@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, 14> kTypeNames = {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
-Violation Malformed(const std::string& why) {
+Violation MalformedSafetensors(const std::string& why) {
   return {.reason = reason::kMalformedTensor, .message = "bad safetensors file: " + why + "."};
 }
 
@@ -40,21 +40,22 @@ Result<Tensor> ParseEntry(const std::string& name, const json& entry, const Shar
   const auto offsets = Sizes(entry, "data_offsets");
   const auto type = entry.find("dtype");
   if (!shape || !offsets || offsets->size() != 2 || type == entry.end() || !type->is_string()) {
-    return Malformed(Quote(name) + " lacks a dtype, a shape or two data_offsets");
+    return MalformedSafetensors(Quote(name) + " lacks a dtype, a shape or two data_offsets");
   }
   const auto type_name = type->get<std::string>();
   const auto* found = std::find(kTypeNames.begin() + 1, kTypeNames.end(), type_name);
   if (found == kTypeNames.end()) {
-    return Malformed(Quote(name) + " has dtype " + Quote(type_name) + ", which lossd lacks");
+    return MalformedSafetensors(Quote(name) + " has dtype " + Quote(type_name) +
+                                ", which lossd lacks");
   }
   const auto dtype = static_cast<DType>(found - kTypeNames.begin());
   const int64_t begin = offsets->front();
   const int64_t end = offsets->back();
   if (end - begin != ByteCount(dtype, *shape)) {
-    return Malformed(absl::StrCat(Quote(name), " is ", Clip(FormatType(dtype, *shape)),
-                                  ", but has ", end - begin, " bytes"));
+    return MalformedSafetensors(absl::StrCat(Quote(name), " is ", Clip(FormatType(dtype, *shape)),
+                                             ", but has ", end - begin, " bytes"));
   }
-  if (end > std::ssize(data.bytes)) return Malformed("it ends inside " + Quote(name));
+  if (end > std::ssize(data.bytes)) return MalformedSafetensors("it ends inside " + Quote(name));
   return Tensor{dtype, *shape, data.bytes.subspan(begin, end - begin), data.owner};
 }
 
@@ -62,15 +63,16 @@ Result<Tensor> ParseEntry(const std::string& name, const json& entry, const Shar
 
 Result<TensorMap> ParseSafetensors(const SharedBytes& file) {
   uint64_t length = 0;
-  if (file.bytes.size() < sizeof(length)) return Malformed("it is too short for a header");
+  if (file.bytes.size() < sizeof(length))
+    return MalformedSafetensors("it is too short for a header");
   std::memcpy(&length, file.bytes.data(), sizeof(length));
   const ByteSpan rest = file.bytes.subspan(sizeof(length));
   if (length > rest.size() || length > kMaxHeaderBytes) {
-    return Malformed("it does not start with the length of a header");
+    return MalformedSafetensors("it does not start with the length of a header");
   }
   const auto* text = reinterpret_cast<const char*>(rest.data());
   const json header = json::parse(text, text + length, nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) return Malformed("its header is not a JSON object");
+  if (!header.is_object()) return MalformedSafetensors("its header is not a JSON object");
   const SharedBytes data = {rest.subspan(length), file.owner};
   TensorMap tensors;
   for (const auto& [name, entry] : header.items()) {

@@ -1,3 +1,5 @@
+set(CMAKE_UNITY_BUILD OFF)  # These include little, so nothing would be gained.
+
 add_library(lossd_reference STATIC
   cpu/scratch.cc
   reference/cross_entropy.cc
@@ -43,6 +45,7 @@ endif()
 # Only x86 asks Highway's library about the processor. Elsewhere its headers are enough.
 if(CMAKE_CROSSCOMPILING AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_library(hwy::hwy INTERFACE IMPORTED)
+  target_include_directories(hwy::hwy INTERFACE ${LOSSD_TOOLCHAIN}/include)
 else()
   find_package(hwy CONFIG REQUIRED)
 endif()
@@ -78,7 +81,7 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul -mtune=skylake)
   lossd_add_isa(avx2 HWY_AVX2 ${avx2_flags} -mno-avx512f)
-  lossd_add_isa(avx512 HWY_AVX3 ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw)
+  lossd_add_isa(avx512 HWY_AVX3 ${avx2_flags} -mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   lossd_add_isa(neon HWY_NEON -march=armv8-a+crypto)
 endif()

@@ -22,6 +22,7 @@ function(add_proto_library name service)
   target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
   target_link_libraries(${name} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
   target_compile_options(${name} PRIVATE -w)
+  set_property(TARGET ${name} PROPERTY UNITY_BUILD OFF)  # protoc gives each file the same statics.
 endfunction()
 
 add_proto_library(lossd_proto

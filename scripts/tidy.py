@@ -1,6 +1,6 @@
 """Runs clang-tidy on every source of a finished Ninja build, except those that passed as they are.
 
-Usage: tidy.py BUILD_DIR CACHE_DIR
+Usage: tidy.py BUILD_DIR CACHE_DIR TOOLCHAIN
 """
 
 import functools
@@ -13,18 +13,26 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TIDY = "clang-tidy-19"
+TIDY = "clang-tidy"
 ROOT = Path(__file__).resolve().parent.parent
 CUDA_AS_CPP = ROOT / "scripts/cuda_as_cpp.h"
+# The standard library that the build used, and not the system's.
+(SYSROOT,) = Path(sys.argv[3]).glob("*/sysroot")
+LIBRARY = [f"--gcc-toolchain={sys.argv[3]}", f"--sysroot={SYSROOT}"]
 
 
 def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
+def anywhere(text: bytes) -> bytes:
+    """Without the checkout's path, so that checkouts share the cache."""
+    return text.replace(bytes(ROOT), b"")
+
+
 @functools.cache
 def digest_of(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
+    return hashlib.sha256(anywhere(path.read_bytes())).digest()
 
 
 def inputs_by_object(build: Path) -> dict[str, list[Path]]:
@@ -47,8 +55,7 @@ def clang_flags(source: Path, command: list[str]) -> list[str]:
 def check(source: Path, command: list[str], inputs: list[Path], build: Path, cache: Path) -> bool:
     command = [word for word in command if word != "-Werror"]
     configs = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
-    # Without the checkout's path, so that checkouts share the cache.
-    key = hashlib.sha256(" ".join(command).replace(str(ROOT), "").encode())
+    key = hashlib.sha256(anywhere(" ".join(command).encode()))
     for path in [*inputs, *filter(Path.exists, configs)]:
         key.update(digest_of(path))
     passed = cache / key.hexdigest()
@@ -56,7 +63,7 @@ def check(source: Path, command: list[str], inputs: list[Path], build: Path, cac
         return True
     flags = clang_flags(source, command)
     result = subprocess.run(
-        [TIDY, "--quiet", source, "--", *flags, "-Wno-unknown-warning-option"],
+        [TIDY, "--quiet", source, "--", *flags, "-Wno-unknown-warning-option", *LIBRARY],
         cwd=build,
         capture_output=True,
         text=True,
@@ -78,7 +85,7 @@ def main() -> int:
         checks = []
         for entry in json.loads((build / "compile_commands.json").read_text()):
             source, command = Path(entry["file"]), shlex.split(entry["command"])
-            if not source.is_relative_to(build):
+            if not source.name.endswith(".pb.cc"):
                 read = inputs[command[command.index("-o") + 1]]
                 checks.append(pool.submit(check, source, command, read, build, cache))
     failures = sum(not future.result() for future in checks)

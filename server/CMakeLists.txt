@@ -51,6 +51,7 @@ add_library(lossd_ops STATIC
   ops/registry.cc
   ops/triplet_margin_loss.cc)
 target_link_libraries(lossd_ops PUBLIC lossd_devices)
+set_property(TARGET lossd_ops PROPERTY UNITY_BUILD OFF)  # Each op has an Emit of its own.
 
 add_library(lossd_store STATIC store/access.cc store/leases.cc store/store.cc)
 target_link_libraries(lossd_store PUBLIC lossd_devices)
@@ -89,7 +90,10 @@ target_link_libraries(lossd_engine PUBLIC lossd_training)
 add_library(lossd_monitor STATIC monitor/http_port.cc monitor/logs.cc monitor/metrics.cc)
 target_link_libraries(lossd_monitor
   PUBLIC lossd_engine prometheus-cpp::core
-  PRIVATE civetweb gRPC::gpr nlohmann_json::nlohmann_json protobuf::libprotobuf spdlog::spdlog)
+  PRIVATE absl::log_globals absl::log_initialize absl::log_sink_registry nlohmann_json::nlohmann_json
+    spdlog::spdlog)
+# The header alone: its target would add TLS and decompression, which the port has no use for.
+target_include_directories(lossd_monitor SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 
 # The part of rpc that needs no connection, so that it can be fuzzed.
 add_library(lossd_messages STATIC
@@ -106,7 +110,6 @@ add_library(lossd_rpc STATIC
   rpc/checkpoint_service.cc
   rpc/credentials.cc
   rpc/exchanges.cc
-  rpc/heartbeat.cc
   rpc/inference_service.cc
   rpc/lease_stream.cc
   rpc/put.cc
@@ -124,9 +127,11 @@ target_link_libraries(lossd_rpc
 set_property(TARGET lossd_messages lossd_rpc
   APPEND PROPERTY COMPILE_DEFINITIONS LOSSD_VERSION="${PROJECT_VERSION}")
 
-add_executable(lossd device_flags.cc listen_flags.cc machine.cc main.cc storage_flags.cc)
-set_property(TARGET lossd PROPERTY INSTALL_RPATH_USE_LINK_PATH ON)
+add_library(lossd_machine STATIC cgroup.cc machine.cc)
+target_link_libraries(lossd_machine PRIVATE absl::strings)
+
+add_executable(lossd device_flags.cc listen_flags.cc main.cc storage_flags.cc)
 target_link_libraries(lossd PRIVATE
-  lossd_flags lossd_gpus lossd_rpc absl::synchronization OpenSSL::Crypto spdlog::spdlog)
+  lossd_flags lossd_gpus lossd_machine lossd_rpc OpenSSL::Crypto spdlog::spdlog)
 # The service's descriptor is only looked up by name, so the linker would drop it.
 set_property(TARGET lossd PROPERTY LINK_LIBRARY_OVERRIDE_lossd_proto WHOLE_ARCHIVE)

@@ -9,12 +9,13 @@ target_link_libraries(lossd_test_support PUBLIC lossd_engine lossd_gpus)
 
 add_executable(lossd_tests
   cpp/access_test.cc
+  cpp/address_test.cc
+  cpp/cgroup_test.cc
   cpp/device_test.cc
   cpp/engine_test.cc
   cpp/files_test.cc
   cpp/gpu_test.cc
   cpp/head_test.cc
-  cpp/heartbeat_test.cc
   cpp/host_allocator_test.cc
   cpp/math_test.cc
   cpp/placement_test.cc
@@ -25,7 +26,8 @@ add_executable(lossd_tests
   cpp/client_test.cc
   fuzz/property_test.cc)
 target_link_libraries(lossd_tests PRIVATE
-  lossd_client lossd_fuzz_targets lossd_rpc GTest::gmock GTest::gtest_main ${CMAKE_DL_LIBS})
+  lossd_client lossd_fuzz_targets lossd_machine lossd_rpc GTest::gmock GTest::gtest_main
+  ${CMAKE_DL_LIBS})
 set_property(TARGET lossd_tests PROPERTY LINK_LIBRARY_OVERRIDE_lossd_proto WHOLE_ARCHIVE)
 add_test(NAME lossd_tests COMMAND lossd_tests)
 

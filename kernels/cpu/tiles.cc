@@ -61,7 +61,7 @@ void Narrow(const float* from, FloatsOut out, Slice slice) {
   } else if (out.type == DType::kBfloat16) {
     auto* to = static_cast<uint16_t*>(out.data) + slice.start;
     for (; i < whole; i += kLanes) {
-      // Highway's own demotion to bfloat16 truncates.
+      // Highway's own demotion would keep a NaN's payload.
       const Bits rounded = RoundToBfloat16(WholeVector::Load(from + i));
       const auto as_signed = hn::BitCast(hn::RebindToSigned<FloatTag>(), rounded.raw);
       hn::StoreU(hn::DemoteTo(HalfBitsTag(), as_signed), HalfBitsTag(), to + i);

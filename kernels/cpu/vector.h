@@ -120,25 +120,8 @@ struct WholeVector {
 
 // The loop's last, short vector. It touches no memory past `count`; lanes past it load as 0.
 struct ShortVector {
-  LOSSD_INLINE Floats Load(const float* from) const {
-#if HWY_MEM_OPS_MIGHT_FAULT
-    float lanes[kLanes] = {};
-    for (int i = 0; i < count; ++i) __builtin_memcpy(lanes + i, from + i, sizeof(float));
-    return WholeVector::Load(lanes);
-#else
-    return hn::MaskedLoad(hn::FirstN(FloatTag(), count), FloatTag(), from);
-#endif
-  }
-
-  LOSSD_INLINE void Store(Floats x, float* to) const {
-#if HWY_MEM_OPS_MIGHT_FAULT
-    float lanes[kLanes];
-    WholeVector::Store(x, lanes);
-    for (int i = 0; i < count; ++i) __builtin_memcpy(to + i, lanes + i, sizeof(float));
-#else
-    hn::BlendedStore(x.raw, hn::FirstN(FloatTag(), count), FloatTag(), to);
-#endif
-  }
+  LOSSD_INLINE Floats Load(const float* from) const { return hn::LoadN(FloatTag(), from, count); }
+  LOSSD_INLINE void Store(Floats x, float* to) const { hn::StoreN(x.raw, FloatTag(), to, count); }
 
   // Replaces the lanes past `count`.
   LOSSD_INLINE Floats Pad(Floats x, float padding) const {

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -25,6 +26,10 @@ def make_base():
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         root = f"{folder}/root"
         run("debootstrap", "--variant=minbase", "bookworm", root, timeout=1800)
+        # Whom this machine trusts, in case its packages come through a proxy.
+        authorities = Path(root, "usr/local/share/ca-certificates")
+        authorities.mkdir(parents=True)
+        shutil.copy("/etc/ssl/certs/ca-certificates.crt", authorities / "host.crt")
         container = run(*BUILDAH, "from", "scratch").strip()
         run(*BUILDAH, "add", container, root, "/")
     path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

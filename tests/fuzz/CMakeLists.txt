@@ -1,6 +1,7 @@
 add_library(lossd_fuzz_targets STATIC
   files.cc message_mutator.cc request_seeds.cc requests.cc targets.cc)
-target_link_libraries(lossd_fuzz_targets PUBLIC lossd_files lossd_messages lossd_test_support)
+target_link_libraries(lossd_fuzz_targets PUBLIC lossd_files lossd_messages lossd_test_support
+  PRIVATE absl::log_globals)
 
 # Always compiled, so that it is linted.
 add_library(lossd_fuzzer_main OBJECT fuzzer.cc)

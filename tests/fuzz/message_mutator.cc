@@ -11,6 +11,10 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using google::protobuf::Reflection;
 
+// Of its two overloads.
+constexpr void (Reflection::*kSetString)(Message*, const FieldDescriptor*,
+                                         std::string) const = &Reflection::SetString;
+
 void ListMessages(Message& message, std::vector<Message*>& all) {
   all.push_back(&message);
   const Reflection& reflection = *message.GetReflection();
@@ -66,7 +70,7 @@ void MutateMessage(Message& message, const std::vector<std::string>& words, Rand
     case FieldDescriptor::CPPTYPE_MESSAGE:
       return AddMessage(part, field, random);
     case FieldDescriptor::CPPTYPE_STRING:
-      return Set(part, field, &Reflection::SetString, Pick(words, random), random);
+      return Set(part, field, kSetString, Pick(words, random), random);
     case FieldDescriptor::CPPTYPE_ENUM:
       return Set(part, field, &Reflection::SetEnumValue, static_cast<int>(random() % 16), random);
     case FieldDescriptor::CPPTYPE_BOOL:

@@ -1,11 +1,10 @@
 // Requests, from their bytes to their results. An input's first byte says which kind it is.
 
-#include <google/protobuf/stubs/logging.h>
-
 #include <chrono>
 #include <future>
 #include <stop_token>
 
+#include "absl/log/globals.h"
 #include "common/macros.h"
 #include "proto/chunks.h"
 #include "proto/convert.h"
@@ -131,7 +130,7 @@ bool CheckChunk(const std::string& bytes) {
 // Calls use(message), if the input is one.
 template <class Use>
 bool WithMessage(const std::string& input, Use use) {
-  const google::protobuf::LogSilencer quiet;
+  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);  // Protobuf logs each bad string.
   const auto as = [&](auto message) {
     return message.ParseFromString(input.substr(1)) && use(message);
   };

@@ -104,7 +104,7 @@ class WarpRunner {
   Mask Awaited(const Instruction& instruction, Mask arrived) const {
     if (instruction.flow == Flow::kBlockWait) return alive_;
     const Operand members = instruction.operands[instruction.operand_count - 1];
-    const Mask named = warp_.Read<Mask>(members)[std::countr_zero(arrived)];
+    const Mask named = warp_.Read<Mask>(members)[__builtin_ctz(arrived)];  // It is never 0.
     if ((arrived & ~named) != 0)
       throw Fault(cudaErrorIllegalInstruction, "a thread is outside the mask");
     return named & alive_;

@@ -27,13 +27,15 @@ def execute(server, client):
 
 
 def test_the_readmes_example_raises_the_readmes_error(execute):
-    (code,), (message,) = blocks("README.md", "python"), blocks("README.md", "")
+    (_, code), (message,) = blocks("README.md", "python"), blocks("README.md", "")
     with refused("DEVICE_MISMATCH", "weight") as caught:
         execute(code)
     assert str(caught.value) == message.strip()
 
 
-def test_the_python_examples(execute, client):
+def test_the_python_examples(execute, client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{LOSSCTL.parent}:{os.environ['PATH']}")
     for code in blocks("docs/python.md", "python") + blocks("client/python/README.md", "python"):
         execute(code)
     assert [resident.name for resident in client.list()] == [

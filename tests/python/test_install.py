@@ -48,7 +48,17 @@ def test_find_package_finds_the_cpp_client(server, client, tmp_path):
     prefix, project = tmp_path / "prefix", tmp_path / "project"
     run("cmake", "--install", BUILD, "--prefix", prefix)
     shutil.copytree(ROOT / "tests/consumer", project)
-    run("cmake", "-S", project, "-B", project / "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    # With nothing but the prefix: no folder on PATH may lead CMake to the libraries.
+    flags = (
+        "-GNinja",
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+        "-DCMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH=OFF",
+    )
+    tools = (
+        f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}",
+        f"-DCMAKE_CXX_COMPILER={shutil.which('g++')}",
+    )
+    run("cmake", "-S", project, "-B", project / "build", *flags, *tools)
     run("cmake", "--build", project / "build")
     loss = run(project / "build/consumer", server.address).split()[0]
     arguments = {"input": [[2, 0.5, -1], [0, 1, 0]], "target": [0, 2]}

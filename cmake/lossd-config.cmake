@@ -1,6 +1,0 @@
-include(CMakeFindDependencyMacro)
-find_dependency(Threads)
-find_dependency(absl CONFIG)
-find_dependency(Protobuf)
-find_dependency(gRPC CONFIG)
-include(${CMAKE_CURRENT_LIST_DIR}/lossd-targets.cmake)
