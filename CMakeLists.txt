@@ -25,6 +25,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Designated initializers leave fields at their defaults on purpose.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+# Abseil's headers must see this as they did when it was built. lossd has no assertions of its own.
+add_compile_definitions($<$<CONFIG:Debug>:NDEBUG>)
 include_directories(${PROJECT_SOURCE_DIR})
 include(GNUInstallDirs)
 
