@@ -28,6 +28,9 @@ add_executable(lossd_tests
 target_link_libraries(lossd_tests PRIVATE
   lossd_client lossd_fuzz_targets lossd_machine lossd_rpc GTest::gmock GTest::gtest_main
   ${CMAKE_DL_LIBS})
+add_library(lossd_abseil_under_tsan OBJECT support/abseil_under_tsan.cc)
+target_link_libraries(lossd_abseil_under_tsan PRIVATE absl::synchronization)
+target_link_libraries(lossd_tests PRIVATE lossd_abseil_under_tsan)
 set_property(TARGET lossd_tests PROPERTY LINK_LIBRARY_OVERRIDE_lossd_proto WHOLE_ARCHIVE)
 add_test(NAME lossd_tests COMMAND lossd_tests)
 

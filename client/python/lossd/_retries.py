@@ -10,9 +10,9 @@ from lossd._errors import Error
 _PAUSES = (0.1, 0.1, 0.2, 0.4)
 # About 30 seconds, for which DNS may go on naming servers that have gone.
 _BALANCING_RETRIES = 64
-# About 12 seconds. A server closes new connections while it has --max_connections, and for some
-# seconds after its buffers were full. Nothing was sent on them.
-_TURNED_AWAY_RETRIES = 24
+# Times as many tries, or about 12 seconds. A server closes new connections while it has
+# --max_connections, and for some seconds after its buffers were full. Nothing was sent on them.
+_TURNED_AWAY_PATIENCE = 6
 _TURNED_AWAY = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
 # gRPC's own failures. A server that stops, or whose buffers are full, resets its streams.
 _LOST_ON_THE_WAY = {"UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED"}
@@ -25,7 +25,7 @@ def _most_retries(error: Error, *, once: bool, balances: bool) -> int:
     if balances and error.reason in _OF_ONE_SERVER:
         return _BALANCING_RETRIES
     if error.reason == "UNAVAILABLE" and _TURNED_AWAY.search(str(error)):
-        return _TURNED_AWAY_RETRIES
+        return _TURNED_AWAY_PATIENCE * len(_PAUSES)
     is_lost = error.reason in _LOST_ON_THE_WAY and not once
     return len(_PAUSES) if is_lost or error.reason == "OVERLOADED" else 0
 
