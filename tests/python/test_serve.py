@@ -20,7 +20,8 @@ from harness import LOSSD, python_environment, refused, run
 pytestmark = pytest.mark.once
 
 TRAIN_AND_WAIT = """if True:
-    import os, sys, lossd
+    import os, signal, sys, lossd
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
     with lossd.serve(data_dir=sys.argv[1], log_level="info") as client:
         client.put("kept", [7])
         try:
