@@ -39,9 +39,11 @@ WORKDIR /data
 # Fails the build if a library is missing.
 RUN lossd --version && lossctl --version
 
+# So that checkpoints outlive the container, even if nobody names a volume.
+VOLUME /data
 EXPOSE 50051 9090
 # The plain port answers whatever the token and TLS are, and bash can ask it without curl.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m CMD ["bash", "-c", \
     "exec 3<>/dev/tcp/127.0.0.1/9090 && printf 'GET /readyz HTTP/1.0\\r\\n\\r\\n' >&3 && grep -x ready <&3"]
 # Not in CMD, which a user's flags would replace. Where a flag is repeated, the last one counts.
-ENTRYPOINT ["lossd", "--listen=0.0.0.0:50051", "--http_listen=0.0.0.0:9090"]
+ENTRYPOINT ["lossd", "--listen=0.0.0.0:50051", "--http_listen=0.0.0.0:9090", "--data_dir=/data"]

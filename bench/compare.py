@@ -12,6 +12,7 @@ import torch
 import engine
 import growth
 import heads
+import neighbours
 import scaling
 import tables
 import wire
@@ -64,6 +65,7 @@ def main() -> None:
     if on_cpu:
         scaling.run(args, report)
         growth.run(args, report)
+        neighbours.run(args, report)
     if args.chart:
         report.draw(args.chart)
 

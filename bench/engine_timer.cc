@@ -83,9 +83,8 @@ Status Serve(const json& spec, const std::string& arguments_path, const std::str
   };
   LOSSD_ASSIGN_OR_RETURN(const Pools pools,
                          Pools::Make(spec.at("device").get<std::string>(), "", make));
-  Store store(std::chrono::seconds(1));
-  Trainer trainer(store);
-  const Engine engine = {pools, store, trainer};
+  Jobs jobs(pools, {});
+  const Engine engine = {pools, *jobs.Open(kDefaultJob)};
   ComputeRequest request;
   LOSSD_ASSIGN_OR_RETURN(request.calls.emplace_back(), LoadCall(engine, spec, arguments_path));
   LOSSD_RETURN_IF_ERROR(SaveResults(engine, request, results_path));

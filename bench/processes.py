@@ -32,7 +32,13 @@ def listening(command: Sequence[str | Path]) -> Iterator[Listener]:
 
 def server_command(args: argparse.Namespace, listen: str = "127.0.0.1:0") -> list[str | Path]:
     flags = [f"--devices={args.device}", f"--cpu_threads={args.threads}", f"--cpu_isa={args.isa}"]
-    return [args.programs / "lossd", f"--listen={listen}", "--memory_limit=14GiB", *flags]
+    return [
+        args.programs / "lossd",
+        f"--listen={listen}",
+        "--memory_limit=14GiB",
+        "--data_dir=none",
+        *flags,
+    ]
 
 
 def connected(

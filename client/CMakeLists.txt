@@ -18,6 +18,7 @@ add_executable(lossctl
   cli/checkpoints.cc
   cli/compute.cc
   cli/describe.cc
+  cli/jobs.cc
   cli/main.cc
   cli/output.cc
   cli/residents.cc

@@ -5,8 +5,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -25,7 +27,8 @@ Violation FileError(const std::string& verb, const std::string& path, int code) 
 }  // namespace
 
 Result<SharedBytes> MapFile(const std::string& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const int file =
+      open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // Else a FIFO would block.
   if (file < 0) return FileError("read", path, errno);
   const absl::Cleanup closer = [file] { close(file); };
   struct stat info = {};
@@ -40,6 +43,30 @@ Result<SharedBytes> MapFile(const std::string& path) {
                      std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
 }
 
+Status ReadMapped(ByteSpan bytes, absl::FunctionRef<Status(ByteSpan)> take) {
+  constexpr size_t kPiece = 4 << 20;
+  const auto page = static_cast<size_t>(getpagesize());
+  while (!bytes.empty()) {
+    const ByteSpan piece = bytes.first(std::min(kPiece, bytes.size()));
+    LOSSD_RETURN_IF_ERROR(take(piece));
+    const size_t before = reinterpret_cast<uintptr_t>(piece.data()) % page;
+    madvise(const_cast<std::byte*>(piece.data() - before), (before + piece.size()) / page * page,
+            MADV_DONTNEED);
+    bytes = bytes.subspan(piece.size());
+  }
+  return Ok{};
+}
+
+std::pair<std::string, std::optional<std::string>> SplitKey(const std::string& word) {
+  std::error_code ignored;
+  if (std::filesystem::exists(word, ignored)) return {word, std::nullopt};
+  for (size_t end = word.size(); end-- > 1;) {
+    if (word[end] == ':' && std::filesystem::exists(word.substr(0, end), ignored))
+      return {word.substr(0, end), word.substr(end + 1)};
+  }
+  return {word, std::nullopt};
+}
+
 Violation DiskFailure(const std::string& verb, const std::string& path, int code) {
   const bool is_full = code == ENOSPC || code == EDQUOT || code == EFBIG;
   Violation failure = FileError(verb, path, code);
@@ -49,10 +76,11 @@ Violation DiskFailure(const std::string& verb, const std::string& path, int code
   return failure;
 }
 
-FileWriter::FileWriter(std::string path)
+FileWriter::FileWriter(std::string path, Readers readers)
     : path_(std::move(path)),
       partial_(absl::StrCat(path_, ".", getpid(), ".partial")),
-      file_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)),
+      file_(open(partial_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC,
+                 readers == Readers::kOwner ? 0600 : 0666)),
       failure_(file_ < 0 ? errno : 0) {}
 
 FileWriter::~FileWriter() {
@@ -76,8 +104,8 @@ Status FileWriter::Commit() {
   return failure_ == 0 ? Status(Ok{}) : DiskFailure("write", path_, failure_);
 }
 
-Status WriteFile(const std::string& path, const std::vector<ByteSpan>& pieces) {
-  FileWriter file(path);
+Status WriteFile(const std::string& path, const std::vector<ByteSpan>& pieces, Readers readers) {
+  FileWriter file(path, readers);
   for (const ByteSpan piece : pieces) LOSSD_RETURN_IF_ERROR(file.Append(piece));
   return file.Commit();
 }

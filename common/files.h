@@ -3,10 +3,12 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "lossd/error.h"
 
 namespace lossd {
@@ -21,10 +23,19 @@ struct SharedBytes {
 // Maps a file for reading.
 Result<SharedBytes> MapFile(const std::string& path);
 
+// Calls take(piece) for bytes of a mapped file, in order. Their pages then leave this process's
+// memory, so that reading a large file does not hold it whole.
+Status ReadMapped(ByteSpan bytes, absl::FunctionRef<Status(ByteSpan)> take);
+
+// Splits "PATH:KEY". Both may hold colons, so the longest path that exists wins.
+std::pair<std::string, std::optional<std::string>> SplitKey(const std::string& word);
+
+enum class Readers : uint8_t { kAsUsual, kOwner };
+
 // A file that replaces the one at `path` whole, at Commit, or not at all.
 class FileWriter {
  public:
-  explicit FileWriter(std::string path);
+  explicit FileWriter(std::string path, Readers readers = Readers::kAsUsual);
   FileWriter(const FileWriter&) = delete;
   FileWriter& operator=(const FileWriter&) = delete;
   ~FileWriter();
@@ -44,7 +55,8 @@ class FileWriter {
 Violation DiskFailure(const std::string& verb, const std::string& path, int code);
 
 // Writes `pieces` end to end. The file at `path` is replaced whole, or left as it was.
-Status WriteFile(const std::string& path, const std::vector<ByteSpan>& pieces);
+Status WriteFile(const std::string& path, const std::vector<ByteSpan>& pieces,
+                 Readers readers = Readers::kAsUsual);
 
 }  // namespace lossd
 

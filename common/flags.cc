@@ -47,34 +47,29 @@ void SuggestIfMisspelt(const std::string& word) {
   }
 }
 
-// Abseil would keep only the last list, in silence.
-void RefuseRepeatedLists(int argc, char** argv) {
-  for (const auto& [name, flag] : OwnFlags()) {
-    const auto sets_it = [&, &wanted = name](std::string_view word) {
-      return word.substr(0, word.find('=')) == wanted;
-    };
-    if (!flag->IsOfType<std::vector<std::string>>()) continue;
-    if (std::count_if(argv + 1, argv + argc, sets_it) < 2) continue;
-    std::cerr << name << " is given twice. Give it once, with commas between its values.\n";
-    std::exit(EXIT_FAILURE);
-  }
-}
-
 }  // namespace
 
-std::vector<std::string> ParseFlags(int argc, char** argv, const std::string& usage) {
+std::vector<std::string> ParseFlags(int argc, char** argv, const std::string& usage,
+                                    const FlagKinds& kinds) {
   const auto asks_for_help = [](std::string_view word) { return word == "--help" || word == "-h"; };
   if (std::any_of(argv + 1, argv + argc, asks_for_help)) {
     PrintHelp(usage);
     std::exit(EXIT_SUCCESS);
   }
-  std::for_each(argv + 1, argv + argc, SuggestIfMisspelt);
-  RefuseRepeatedLists(argc, argv);
+  Result<std::vector<std::string>> tidy = TidyFlags({argv + 1, argv + argc}, kinds);
+  if (!tidy.ok()) {
+    std::cerr << tidy.error().Message() << '\n';
+    std::exit(EXIT_FAILURE);
+  }
+  std::ranges::for_each(*tidy, SuggestIfMisspelt);
+  std::vector<char*> arguments = {argv[0]};
+  for (std::string& word : *tidy) arguments.push_back(word.data());
   absl::SetProgramUsageMessage(usage);
   absl::FlagsUsageConfig config;
   config.version_string = [] { return "lossd " LOSSD_VERSION "\n"; };
   absl::SetFlagsUsageConfig(config);
-  const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
+  const std::vector<char*> words =
+      absl::ParseCommandLine(static_cast<int>(arguments.size()), arguments.data());
   return {words.begin() + 1, words.end()};
 }
 

@@ -35,51 +35,97 @@ std::optional<std::vector<int64_t>> Sizes(const json& entry, const char* key) {
   return sizes;
 }
 
-Result<Tensor> ParseEntry(const std::string& name, const json& entry, const SharedBytes& data) {
+// Where a tensor's bytes are.
+struct Range {
+  auto operator<=>(const Range&) const = default;
+
+  int64_t begin = 0;
+  int64_t end = 0;
+  std::string name;
+};
+
+Result<Range> AddEntry(const std::string& name, const json& entry, const SharedBytes& data,
+                       SafetensorsFile& file) {
   const auto shape = Sizes(entry, "shape");
   const auto offsets = Sizes(entry, "data_offsets");
   const auto type = entry.find("dtype");
   if (!shape || !offsets || offsets->size() != 2 || type == entry.end() || !type->is_string()) {
     return MalformedSafetensors(Quote(name) + " lacks a dtype, a shape or two data_offsets");
   }
+  const Range range = {offsets->front(), offsets->back(), name};
+  const int64_t size = range.end - range.begin;
   const auto type_name = type->get<std::string>();
   const auto* found = std::find(kTypeNames.begin() + 1, kTypeNames.end(), type_name);
-  if (found == kTypeNames.end()) {
-    return MalformedSafetensors(Quote(name) + " has dtype " + Quote(type_name) +
-                                ", which lossd lacks");
-  }
   const auto dtype = static_cast<DType>(found - kTypeNames.begin());
-  const int64_t begin = offsets->front();
-  const int64_t end = offsets->back();
-  if (end - begin != ByteCount(dtype, *shape)) {
+  const bool is_known = found != kTypeNames.end();
+  if (is_known && size != ByteCount(dtype, *shape)) {
     return MalformedSafetensors(absl::StrCat(Quote(name), " is ", Clip(FormatType(dtype, *shape)),
-                                             ", but has ", end - begin, " bytes"));
+                                             ", but has ", size, " bytes"));
   }
-  if (end > std::ssize(data.bytes)) return MalformedSafetensors("it ends inside " + Quote(name));
-  return Tensor{dtype, *shape, data.bytes.subspan(begin, end - begin), data.owner};
+  if (size < 0) return MalformedSafetensors(Quote(name) + " ends before it begins");
+  if (range.end > std::ssize(data.bytes))
+    return MalformedSafetensors("it ends inside " + Quote(name));
+  if (is_known) {
+    file.tensors[name] = {dtype, *shape, data.bytes.subspan(range.begin, size), data.owner};
+  } else {
+    file.foreign[name] = type_name;
+  }
+  return range;
+}
+
+// Else a damaged header could give one tensor another's values.
+Status CheckTiling(std::vector<Range> ranges, int64_t size) {
+  std::ranges::sort(ranges);
+  const Range* last = nullptr;
+  int64_t covered = 0;
+  for (const Range& range : ranges) {
+    if (range.begin < covered)
+      return MalformedSafetensors(Quote(last->name) + " and " + Quote(range.name) + " overlap");
+    if (range.begin > covered)
+      return MalformedSafetensors("there is a gap before " + Quote(range.name));
+    covered = range.end;
+    last = &range;
+  }
+  if (covered == size) return Ok{};
+  return MalformedSafetensors(absl::StrCat("its last ", size - covered, " bytes are no tensor's"));
 }
 
 }  // namespace
 
-Result<TensorMap> ParseSafetensors(const SharedBytes& file) {
+Violation SafetensorsFile::Refusal(const std::string& name) const {
+  return {.reason = reason::kMalformedTensor,
+          .message = Quote(name) + " has dtype " + Quote(foreign.at(name)) + ", which lossd lacks.",
+          .fix = "choose other tensors, as in FILE:KEY; or save this one in bfloat16."};
+}
+
+Result<SafetensorsFile> ParseAnySafetensors(const SharedBytes& file) {
+  const std::string_view text(reinterpret_cast<const char*>(file.bytes.data()), file.bytes.size());
+  if (text.starts_with("version https://git-lfs"))
+    return MalformedSafetensors("it is only a pointer, which `git lfs pull` replaces");
   uint64_t length = 0;
-  if (file.bytes.size() < sizeof(length))
-    return MalformedSafetensors("it is too short for a header");
-  std::memcpy(&length, file.bytes.data(), sizeof(length));
-  const ByteSpan rest = file.bytes.subspan(sizeof(length));
-  if (length > rest.size() || length > kMaxHeaderBytes) {
+  if (text.size() < sizeof(length)) return MalformedSafetensors("it is too short for a header");
+  std::memcpy(&length, text.data(), sizeof(length));
+  if (length > text.size() - sizeof(length) || length > kMaxHeaderBytes) {
     return MalformedSafetensors("it does not start with the length of a header");
   }
-  const auto* text = reinterpret_cast<const char*>(rest.data());
-  const json header = json::parse(text, text + length, nullptr, /*allow_exceptions=*/false);
+  const json header =
+      json::parse(text.substr(sizeof(length), length), nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) return MalformedSafetensors("its header is not a JSON object");
-  const SharedBytes data = {rest.subspan(length), file.owner};
-  TensorMap tensors;
+  const SharedBytes data = {file.bytes.subspan(sizeof(length) + length), file.owner};
+  SafetensorsFile parsed;
+  std::vector<Range> ranges;
   for (const auto& [name, entry] : header.items()) {
     if (name == kSafetensorsMetadata) continue;
-    LOSSD_ASSIGN_OR_RETURN(tensors[name], ParseEntry(name, entry, data));
+    LOSSD_ASSIGN_OR_RETURN(ranges.emplace_back(), AddEntry(name, entry, data, parsed));
   }
-  return tensors;
+  LOSSD_RETURN_IF_ERROR(CheckTiling(std::move(ranges), std::ssize(data.bytes)));
+  return parsed;
+}
+
+Result<TensorMap> ParseSafetensors(const SharedBytes& file) {
+  LOSSD_ASSIGN_OR_RETURN(SafetensorsFile parsed, ParseAnySafetensors(file));
+  if (!parsed.foreign.empty()) return parsed.Refusal(parsed.foreign.begin()->first);
+  return std::move(parsed.tensors);
 }
 
 Result<SafetensorsLayout> LayOutSafetensors(const TensorMap& tensors) {

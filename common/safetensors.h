@@ -12,7 +12,18 @@ namespace lossd {
 
 using TensorMap = std::map<std::string, Tensor>;
 
-// The tensors share `file`, and may be unaligned. Any bytes at all give a result or an error.
+struct SafetensorsFile {
+  // Why one of `foreign` cannot be used.
+  Violation Refusal(const std::string& name) const;
+
+  TensorMap tensors;                           // They share the file's bytes, and may be unaligned.
+  std::map<std::string, std::string> foreign;  // The types, such as F8_E4M3, that lossd lacks.
+};
+
+// Any bytes at all give a result or an error.
+Result<SafetensorsFile> ParseAnySafetensors(const SharedBytes& file);
+
+// Also fails if any tensor is foreign.
 Result<TensorMap> ParseSafetensors(const SharedBytes& file);
 
 // The one key that cannot be a tensor's.

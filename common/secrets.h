@@ -9,7 +9,8 @@
 
 namespace lossd {
 
-// Empty for an empty `path`. A file that is empty is an error, which blames `flag`.
+// The text, without byte order marks. Empty for an empty `path`. A file that is empty, or in
+// UTF-16, is an error, which blames `flag`.
 Result<std::string> ReadFlagFile(const std::string& flag, const std::string& path);
 
 // From the file of --token_file, else from LOSSD_TOKEN; empty if neither is set. No error quotes

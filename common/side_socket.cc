@@ -31,13 +31,17 @@ std::optional<Mapping> MapShared(const Descriptor& file, size_t size, int flags)
                  {address, [size](void* mapped) { munmap(mapped, size); }}};
 }
 
-std::optional<sockaddr_un> SideSocketOf(const std::string& address) {
+std::optional<sockaddr_un> UnixSocketOf(const std::string& address) {
   if (!address.starts_with("unix:")) return std::nullopt;
-  const std::string path = address.substr(address.starts_with("unix://") ? 7 : 5) + ".shm";
+  const std::string path = address.substr(address.starts_with("unix://") ? 7 : 5);
   sockaddr_un name = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof(name.sun_path)) return std::nullopt;
   path.copy(name.sun_path, path.size());
   return name;
+}
+
+std::optional<sockaddr_un> SideSocketOf(const std::string& address) {
+  return UnixSocketOf(address + ".shm");
 }
 
 bool SendWithFile(const Descriptor& socket, std::string text, const Descriptor& file) {

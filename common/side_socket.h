@@ -24,7 +24,10 @@ struct Mapping {
 // Nothing if the system refuses.
 std::optional<Mapping> MapShared(const Descriptor& file, size_t size, int flags = 0);
 
-// The one beside a gRPC address. Nothing unless that is unix:PATH, and short enough.
+// Nothing unless a gRPC address is unix:PATH, and short enough.
+std::optional<sockaddr_un> UnixSocketOf(const std::string& address);
+
+// The one beside a gRPC address.
 std::optional<sockaddr_un> SideSocketOf(const std::string& address);
 
 bool SendWithFile(const Descriptor& socket, std::string text, const Descriptor& file);

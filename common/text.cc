@@ -1,5 +1,7 @@
 #include "common/text.h"
 
+#include <utf8_validity.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -45,6 +47,11 @@ std::string Clip(std::string_view text, size_t limit) {
     clipped.append(text.substr(0, head)).append("...").append(text.substr(tail));
   }
   std::replace_if(clipped.begin(), clipped.end(), absl::ascii_iscntrl, '?');
+  // Protobuf's strings must be UTF-8, which a file's name need not be.
+  for (size_t valid = 0; valid < clipped.size();) {
+    valid += utf8_range::SpanStructurallyValid(std::string_view(clipped).substr(valid));
+    if (valid < clipped.size()) clipped[valid] = '?';
+  }
   return clipped;
 }
 

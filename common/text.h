@@ -14,7 +14,7 @@
 namespace lossd {
 
 // Makes someone else's text safe to echo: cut in the middle, between characters, to about `limit`
-// bytes, with control characters replaced.
+// bytes, with control characters and whatever is not UTF-8 replaced.
 std::string Clip(std::string_view text, size_t limit = 64);
 
 // 'name', clipped.

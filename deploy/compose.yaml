@@ -10,7 +10,6 @@ services:
     image: lossd
     build: ..
     pull_policy: build
-    command: [--data_dir=/data]
     environment:
       LOSSD_TOKEN: ${LOSSD_TOKEN:?set it to the token that clients must send}
     ports:

@@ -32,6 +32,7 @@ add_proto_library(lossd_proto
   lossd/v1/compute
   lossd/v1/describe
   lossd/v1/errors
+  lossd/v1/jobs
   lossd/v1/residents
   lossd/v1/tensor
   lossd/v1/training)

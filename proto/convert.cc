@@ -67,7 +67,8 @@ Resident FromProto(const v1::Resident& resident) {
           .leased = resident.leased(),
           .group = resident.group(),
           .revision = resident.revision(),
-          .read_only = resident.read_only()};
+          .read_only = resident.read_only(),
+          .state_bytes = resident.state_bytes()};
 }
 
 v1::Resident ToProto(const Resident& resident) {
@@ -83,6 +84,7 @@ v1::Resident ToProto(const Resident& resident) {
   proto.set_group(resident.group);
   proto.set_revision(resident.revision);
   proto.set_read_only(resident.read_only);
+  proto.set_state_bytes(resident.state_bytes);
   return proto;
 }
 
@@ -95,6 +97,36 @@ v1::Checkpoint ToProto(const Checkpoint& checkpoint) {
   proto.set_name(checkpoint.name);
   proto.set_folder(checkpoint.folder);
   proto.set_size_bytes(checkpoint.size_bytes);
+  return proto;
+}
+
+JobUsage FromProto(const v1::Job& job) {
+  JobUsage usage = {.name = job.name(),
+                    .residents = job.residents(),
+                    .clients = ToVector(job.clients()),
+                    .problem = job.problem()};
+  for (const v1::JobOnDevice& row : job.devices()) {
+    usage.devices.push_back({row.device(), row.weight_bytes(), row.state_bytes(),
+                             row.gradient_bytes(), row.compute_seconds(), row.queue_seconds()});
+  }
+  return usage;
+}
+
+v1::Job ToProto(const JobUsage& job) {
+  v1::Job proto;
+  proto.set_name(job.name);
+  proto.set_residents(job.residents);
+  Assign(proto.mutable_clients(), job.clients);
+  proto.set_problem(job.problem);
+  for (const JobUsage::OnDevice& usage : job.devices) {
+    v1::JobOnDevice& row = *proto.add_devices();
+    row.set_device(usage.device);
+    row.set_weight_bytes(usage.weight_bytes);
+    row.set_state_bytes(usage.state_bytes);
+    row.set_gradient_bytes(usage.gradient_bytes);
+    row.set_compute_seconds(usage.compute_seconds);
+    row.set_queue_seconds(usage.queue_seconds);
+  }
   return proto;
 }
 

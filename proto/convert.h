@@ -9,6 +9,7 @@
 #include "lossd/types.h"
 #include "lossd/v1/checkpoints.pb.h"
 #include "lossd/v1/errors.pb.h"
+#include "lossd/v1/jobs.pb.h"
 #include "lossd/v1/residents.pb.h"
 
 namespace lossd {
@@ -22,6 +23,7 @@ Options FromProto(const ProtoOptions& options);
 ResidentRef FromProto(const v1::ResidentRef& ref);
 Resident FromProto(const v1::Resident& resident);
 Checkpoint FromProto(const v1::Checkpoint& checkpoint);
+JobUsage FromProto(const v1::Job& job);
 Error FromProto(const v1::ErrorDetail& detail);
 
 v1::DType ToProto(DType dtype);
@@ -30,6 +32,7 @@ ProtoOptions ToProto(const Options& options);
 v1::ResidentRef ToProto(const ResidentRef& ref);
 v1::Resident ToProto(const Resident& resident);
 v1::Checkpoint ToProto(const Checkpoint& checkpoint);
+v1::Job ToProto(const JobUsage& job);
 v1::ErrorDetail ToProto(const Error& error);
 
 template <class Repeated>

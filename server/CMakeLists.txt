@@ -53,26 +53,38 @@ add_library(lossd_ops STATIC
 target_link_libraries(lossd_ops PUBLIC lossd_devices)
 set_property(TARGET lossd_ops PROPERTY UNITY_BUILD OFF)  # Each op has an Emit of its own.
 
-add_library(lossd_store STATIC store/access.cc store/leases.cc store/store.cc)
+add_library(lossd_store STATIC
+  store/access.cc store/leases.cc store/memory_errors.cc store/store.cc)
 target_link_libraries(lossd_store PUBLIC lossd_devices)
 
 add_library(lossd_training STATIC
+  training/cadence.cc
   training/gradient.cc
   training/group.cc
   training/optimizers.cc
   training/round.cc
-  training/trainer.cc)
+  training/trainer.cc
+  training/trainer_checkpoints.cc)
 target_link_libraries(lossd_training PUBLIC lossd_ops lossd_store PRIVATE absl::time)
+
+add_library(lossd_jobs STATIC jobs/job.cc jobs/jobs.cc)
+target_link_libraries(lossd_jobs PUBLIC lossd_training PRIVATE spdlog::spdlog)
 
 add_library(lossd_checkpoints STATIC
   checkpoints/checkpoints.cc
   checkpoints/data_dir.cc
+  checkpoints/job_checkpoints.cc
+  checkpoints/job_folder.cc
   checkpoints/loading.cc
   checkpoints/manifest.cc
+  checkpoints/model_files.cc
+  checkpoints/relocation.cc
+  checkpoints/rescue.cc
+  checkpoints/restoring.cc
   checkpoints/snapshot.cc)
 target_link_libraries(lossd_checkpoints
-  PUBLIC lossd_training
-  PRIVATE lossd_files nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog)
+  PUBLIC lossd_files lossd_jobs
+  PRIVATE absl::time nlohmann_json::nlohmann_json OpenSSL::Crypto spdlog::spdlog)
 
 add_library(lossd_engine STATIC
   engine/accumulation.cc
@@ -82,10 +94,11 @@ add_library(lossd_engine STATIC
   engine/contents.cc
   engine/execution.cc
   engine/placement.cc
+  engine/reading.cc
   engine/residents.cc
   engine/shared_tensors.cc
   engine/tensor_checks.cc)
-target_link_libraries(lossd_engine PUBLIC lossd_training)
+target_link_libraries(lossd_engine PUBLIC lossd_jobs)
 
 add_library(lossd_monitor STATIC monitor/http_port.cc monitor/logs.cc monitor/metrics.cc)
 target_link_libraries(lossd_monitor
@@ -102,24 +115,29 @@ add_library(lossd_messages STATIC
   rpc/inference/infer.cc
   rpc/inference/models.cc
   rpc/inference/tensors.cc
+  rpc/parse.cc
   rpc/regions.cc
   rpc/status.cc)
 target_link_libraries(lossd_messages PUBLIC lossd_engine lossd_inference_proto lossd_wire)
 
 add_library(lossd_rpc STATIC
+  rpc/backend.cc
   rpc/checkpoint_service.cc
   rpc/credentials.cc
   rpc/exchanges.cc
   rpc/inference_service.cc
+  rpc/job_service.cc
   rpc/lease_stream.cc
+  rpc/lossd_service.cc
+  rpc/peer_owner.cc
   rpc/put.cc
   rpc/region_port.cc
   rpc/request_records.cc
   rpc/server.cc
-  rpc/service.cc
   rpc/stall_watch.cc
   rpc/tensor_streams.cc
   rpc/training_service.cc
+  rpc/unary.cc
   rpc/unary_compute.cc)
 target_link_libraries(lossd_rpc
   PUBLIC lossd_checkpoints lossd_monitor
@@ -130,7 +148,7 @@ set_property(TARGET lossd_messages lossd_rpc
 add_library(lossd_machine STATIC cgroup.cc machine.cc)
 target_link_libraries(lossd_machine PRIVATE absl::strings)
 
-add_executable(lossd device_flags.cc listen_flags.cc main.cc storage_flags.cc)
+add_executable(lossd device_flags.cc listen_flags.cc main.cc stop_signals.cc storage_flags.cc)
 target_link_libraries(lossd PRIVATE
   lossd_flags lossd_gpus lossd_machine lossd_rpc OpenSSL::Crypto spdlog::spdlog)
 # The service's descriptor is only looked up by name, so the linker would drop it.

@@ -68,7 +68,7 @@ using Devices = std::map<std::string, std::unique_ptr<Device>>;
 
 // Opens every GPU that works, and lists them as --devices would. One that does not is left out, so
 // that a lasting fault does not stop each restart.
-std::string Discover(int64_t memory_limit, Devices& found) {
+std::string Discover(int64_t memory_limit, Devices& found, std::vector<std::string>& left_out) {
   const GpuCount gpus = CountGpus();
   if (gpus.count == 0) spdlog::info("serving on the CPU alone: {}", gpus.why_none);
   std::string names;
@@ -79,6 +79,7 @@ std::string Discover(int64_t memory_limit, Devices& found) {
       found[name] = *std::move(gpu);
       names += name + ",";
     } else {
+      left_out.push_back(name);
       spdlog::warn("going on without {}: {}", name, gpu.error().violations[0].message);
     }
   }
@@ -87,16 +88,29 @@ std::string Discover(int64_t memory_limit, Devices& found) {
 
 }  // namespace
 
-Result<Pools> PoolsFromFlags() {
+Result<Pools> PoolsFromFlags(const std::vector<std::string>& known_gpus) {
   LOSSD_ASSIGN_OR_RETURN(const int64_t gpu_limit, MemoryLimit(kTooLarge));
   Devices found;
   std::string devices = absl::GetFlag(FLAGS_devices);
-  if (devices.empty()) devices = Discover(gpu_limit, found);
+  std::vector<std::string> missing;
+  if (devices.empty()) {
+    devices = Discover(gpu_limit, found, missing);
+    for (const std::string& name : known_gpus) {
+      if (found.contains(name)) continue;
+      spdlog::error(
+          "{} is missing, which this --data_dir has had. To accept that, start once with "
+          "--devices.",
+          name);
+      missing.push_back(name);
+    }
+  }
   const auto make = [&](const std::string& name, int cpus) -> Result<std::unique_ptr<Device>> {
     if (found.contains(name)) return std::move(found[name]);
     return name.starts_with("cpu:") ? Tested(MakeCpu(name, cpus)) : MakeGpu(name, gpu_limit);
   };
-  return Pools::Make(devices, absl::GetFlag(FLAGS_pools), make);
+  LOSSD_ASSIGN_OR_RETURN(Pools pools, Pools::Make(devices, absl::GetFlag(FLAGS_pools), make));
+  for (const std::string& name : missing) pools.AddMissing(name);
+  return pools;
 }
 
 }  // namespace lossd::server

@@ -6,7 +6,8 @@
 namespace lossd::server {
 
 // The devices and pools that the command line asks for. Each device has passed its self-test.
-Result<Pools> PoolsFromFlags();
+// Without --devices, those of `known_gpus` that it does not find are marked as missing.
+Result<Pools> PoolsFromFlags(const std::vector<std::string>& known_gpus);
 
 }  // namespace lossd::server
 

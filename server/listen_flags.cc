@@ -24,7 +24,7 @@ ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM. It
 ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM, with no password.");
 ABSL_FLAG(std::string, tls_client_ca, "", "Clients need a certificate that this one has signed.");
 ABSL_FLAG(bool, allow_unauthenticated, false,
-          "Listen beyond loopback with neither a token nor --tls_client_ca.");
+          "With neither a token nor --tls_client_ca, let in other users, and other machines.");
 ABSL_FLAG(absl::Duration, stall_timeout, absl::Seconds(30),
           "How long a stream may send or take next to nothing before it is cancelled.");
 ABSL_FLAG(absl::Duration, max_connection_age, absl::ZeroDuration(),
@@ -148,6 +148,8 @@ Result<ListenOptions> ListenOptionsFromFlags() {
                          ReadFlagFile("--tls_client_ca", absl::GetFlag(FLAGS_tls_client_ca)));
   LOSSD_RETURN_IF_ERROR(CheckTls(security));
   LOSSD_RETURN_IF_ERROR(CheckExposure(options.address, security));
+  security.own_user_only = security.token.empty() && security.client_authority.empty() &&
+                           !absl::GetFlag(FLAGS_allow_unauthenticated);
   LOSSD_ASSIGN_OR_RETURN(options.stall_timeout, DurationOf(FLAGS_stall_timeout, Zero::kRefused));
   LOSSD_ASSIGN_OR_RETURN(options.max_connection_age,
                          DurationOf(FLAGS_max_connection_age, Zero::kAllowed));

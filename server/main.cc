@@ -1,9 +1,7 @@
-
 #include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <iostream>
 #include <thread>
 
@@ -21,6 +19,7 @@
 #include "server/monitor/logs.h"
 #include "server/ops/options.h"
 #include "server/rpc/server.h"
+#include "server/stop_signals.h"
 #include "server/storage_flags.h"
 
 ABSL_FLAG(std::string, http_listen, "",
@@ -32,8 +31,6 @@ ABSL_FLAG(int, max_queued_calls, lossd::server::kDefaultMaxQueuedCalls,
           "A device that has this many calls open refuses further requests as OVERLOADED.");
 ABSL_FLAG(absl::Duration, shutdown_delay, absl::ZeroDuration(),
           "How long it goes on serving after SIGTERM, as not ready, so that balancers can notice.");
-ABSL_FLAG(absl::Duration, lease_grace, absl::Seconds(10),
-          "How long unnamed tensors outlive their client's connection.");
 ABSL_FLAG(absl::Duration, failure_grace, absl::Seconds(5),
           "How long the other devices serve after one has failed, before the server exits.");
 ABSL_FLAG(int, parent_pid, 0,
@@ -64,28 +61,6 @@ void LogLayout(const Pools& pools) {
   }
 }
 
-// SIGINT and SIGTERM. Make it before any thread starts, so that no other takes them.
-class StopSignals {
- public:
-  StopSignals() {
-    sigemptyset(&signals_);
-    sigaddset(&signals_, SIGINT);
-    sigaddset(&signals_, SIGTERM);
-    pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
-  }
-
-  // Returns whether one came in time.
-  bool Await(std::chrono::milliseconds longest) const {
-    const timespec timeout = absl::ToTimespec(absl::FromChrono(longest));
-    const int received = sigtimedwait(&signals_, nullptr, &timeout);
-    if (received > 0) spdlog::info("stopping on {}", received == SIGINT ? "SIGINT" : "SIGTERM");
-    return received > 0;
-  }
-
- private:
-  sigset_t signals_;
-};
-
 // Asked again and again, since the kernel's own signal comes when the parent's thread ends.
 bool HasLostParent() {
   const int parent = absl::GetFlag(FLAGS_parent_pid);
@@ -100,45 +75,34 @@ Status Health(const Pools& pools) {
 }
 
 // A GPU that has hung would keep the process from ending, and so from being restarted.
-class Watchdog {
- public:
-  // Replaces the earlier deadline.
-  void ExitAfter(std::chrono::seconds wait) {
-    std::thread([wait, turn = turn_, own = ++*turn_] {
-      std::this_thread::sleep_for(wait);
-      if (*turn != own) return;
-      spdlog::error("a device's call has not ended, so lossd exits without it");
-      std::_Exit(EXIT_FAILURE);
-    }).detach();
-  }
-
- private:
-  const std::shared_ptr<std::atomic<int>> turn_ = std::make_shared<std::atomic<int>>(0);
-};
-
-Status Close(std::unique_ptr<Server> server, Checkpoints* checkpoints) {
-  server.reset();
-  return checkpoints != nullptr ? checkpoints->Close() : Ok{};
+void ExitAfter(std::chrono::seconds wait) {
+  std::thread([wait] {
+    std::this_thread::sleep_for(wait);
+    spdlog::error("a device's call has not ended, so lossd exits without it");
+    std::_Exit(EXIT_FAILURE);
+  }).detach();
 }
 
-// The checkpoint works only if no resident was on the failed device alone.
-Status CloseAfterFailure(std::unique_ptr<Server> server, Checkpoints* checkpoints) {
-  constexpr auto kMoment = std::chrono::seconds(5);
-  Watchdog watchdog;
-  watchdog.ExitAfter(kDrainTime + kMoment);
-  server.reset();
-  watchdog.ExitAfter(std::chrono::minutes(30));
-  Status saved = Close(nullptr, checkpoints);
-  watchdog.ExitAfter(kMoment);
-  return saved;
+// After a failure, a job's checkpoint works only if none of its residents was on that device alone.
+Status Close(Server& server, const Storage& storage, const Pools& pools) {
+  constexpr auto kMoment = std::chrono::seconds(2);
+  if (!Health(pools).ok()) ExitAfter(std::chrono::minutes(30));
+  // Whoever stops the server may not wait for a slow request, so what there is goes to disk now.
+  if (!server.Stop(kMoment) && storage.checkpoints() != nullptr) std::ignore = storage.SaveAtStop();
+  const bool has_drained = server.Stop(kDrainTime);
+  Status status = storage.SaveAtStop();
+  if (status.ok()) status = Health(pools);
+  if (!Health(pools).ok()) ExitAfter(kMoment);
+  if (has_drained) return status;
+  if (!status.ok()) spdlog::error("{}", status.error().Message());
+  spdlog::warn("a request has not ended, so lossd exits without it");
+  std::_Exit(status.ok() ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
 // Until a signal, or until a device fails: only a new process can use that again.
 Status Serve() {
   const StopSignals stop;
-  std::signal(SIGPIPE, SIG_IGN);  // The log's reader may end first, and a checkpoint is still due.
   RaiseOpenFileLimit();
-  LOSSD_ASSIGN_OR_RETURN(const auto lease_grace, DurationOf(FLAGS_lease_grace, Zero::kRefused));
   LOSSD_ASSIGN_OR_RETURN(const auto failure_grace, DurationOf(FLAGS_failure_grace, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(const auto delay, DurationOf(FLAGS_shutdown_delay, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(const ListenOptions listen, ListenOptionsFromFlags());
@@ -147,22 +111,24 @@ Status Serve() {
     return BadOption("--max_queued_calls", std::to_string(max_queued_calls), "at least 1",
                      "raise it.");
   }
-  LOSSD_ASSIGN_OR_RETURN(const Pools pools, PoolsFromFlags());
+  LOSSD_ASSIGN_OR_RETURN(std::unique_ptr<DataDir> data_dir, DataDirFromFlags());
+  LOSSD_ASSIGN_OR_RETURN(const Pools pools, PoolsFromFlags(data_dir ? data_dir->KnownGpus()
+                                                                    : std::vector<std::string>()));
   LogLayout(pools);
+  LOSSD_ASSIGN_OR_RETURN(const Jobs::Options job_options, JobOptionsFromFlags(pools));
+  Jobs jobs(pools, job_options);
   const ReplyBuffers replies(pools, listen.buffer_limit / 2);
-  Metrics metrics(pools, replies);
+  Metrics metrics(pools, jobs, replies);
   // Before a checkpoint is restored, which may take longer than a probe would wait.
   std::unique_ptr<HttpPort> http;
   if (const std::string address = absl::GetFlag(FLAGS_http_listen); !address.empty()) {
     LOSSD_ASSIGN_OR_RETURN(http, HttpPort::Start(address, metrics));
   }
-  Store store(lease_grace);
-  Trainer trainer(store);
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
-  LOSSD_ASSIGN_OR_RETURN(const auto checkpoints, StorageFromFlags(pools, store, trainer, metrics));
-  LOSSD_ASSIGN_OR_RETURN(auto server,
-                         Server::Start({pools, store, trainer, max_queued_calls, &metrics}, replies,
-                                       checkpoints.get(), metrics, listen));
+  LOSSD_ASSIGN_OR_RETURN(const Storage storage,
+                         Storage::FromFlags(pools, jobs, std::move(data_dir), metrics));
+  LOSSD_ASSIGN_OR_RETURN(const auto server, Server::Start({pools, jobs, replies, metrics,
+                                                           storage.checkpoints(), max_queued_calls},
+                                                          listen));
   if (http != nullptr) http->SetReady(true);
   std::cout << "listening on " << server->address() << '\n';
   if (http != nullptr) std::cout << "HTTP on " << http->address() << '\n';
@@ -174,16 +140,13 @@ Status Serve() {
   server->ReportUnhealthy();
   if (http != nullptr) http->SetReady(false);
   if (stopped) stop.Await(delay);  // A second signal cuts it short.
-  if (Health(pools).ok()) {
-    LOSSD_RETURN_IF_ERROR(Close(std::move(server), checkpoints.get()));
-  } else {
+  if (!Health(pools).ok()) {
     spdlog::warn("{} Health is NOT_SERVING, and the server stops in {}.",
                  Health(pools).error().violations[0].message,
                  absl::FormatDuration(absl::FromChrono(failure_grace)));
     if (!stopped) stop.Await(failure_grace);
-    LOSSD_RETURN_IF_ERROR(CloseAfterFailure(std::move(server), checkpoints.get()));
   }
-  return Health(pools);
+  return Close(*server, storage, pools);
 }
 
 }  // namespace
@@ -193,7 +156,10 @@ int main(int argc, char** argv) {
   lossd::server::KeepFreedBuffers();
   lossd::server::ReadWholeFrames();
   const std::vector<std::string> words = lossd::ParseFlags(
-      argc, argv, "lossd serves losses, embeddings and their gradients over gRPC.");
+      argc, argv, "lossd serves losses, embeddings and their gradients over gRPC.",
+      {.paths = {"listen", "data_dir", "load", "token_file", "tls_cert", "tls_key",
+                 "tls_client_ca"},
+       .lists = {"devices", "pools", "load"}});
   lossd::Status status =
       lossd::server::StartLogs(absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level));
   if (!words.empty()) {

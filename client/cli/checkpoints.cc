@@ -30,8 +30,9 @@ Status RunCheckpoints(const Invocation& invocation) {
 }
 
 Status RunRestore(const Invocation& invocation) {
-  LOSSD_ASSIGN_OR_RETURN(const Checkpoint restored,
-                         invocation.client.RestoreCheckpoint(OptionalWord(invocation, 0)));
+  LOSSD_ASSIGN_OR_RETURN(
+      const Checkpoint restored,
+      invocation.client.RestoreCheckpoint(OptionalWord(invocation, 0), invocation.flags.force));
   return Print({restored});
 }
 

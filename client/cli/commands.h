@@ -23,6 +23,7 @@ struct Flags {
   std::string on_mismatch;
   std::string out;
   bool markdown = false;
+  bool force = false;
 };
 
 struct Invocation {
@@ -38,6 +39,9 @@ inline std::string OptionalWord(const Invocation& invocation, size_t index) {
 
 Status RunStatus(const Invocation& invocation);
 Status RunOps(const Invocation& invocation);
+
+Status RunTop(const Invocation& invocation);
+Status RunDrop(const Invocation& invocation);
 
 Status RunList(const Invocation& invocation);
 Status RunPut(const Invocation& invocation);

@@ -65,6 +65,8 @@ Status RunStatus(const Invocation& invocation) {
                        FormatBytes(device.memory_used_bytes),
                        FormatBytes(device.memory_limit_bytes), device.description});
   }
+  for (const std::string& name : info.missing_devices)
+    devices.push_back({name, "missing", "-", "-", "-", "-", "-"});
   PrintTable(devices);
   std::cout << '\n';
   Table pools = {{"POOL", "DEVICES"}};

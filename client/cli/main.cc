@@ -24,6 +24,8 @@ ABSL_FLAG(std::string, tls_cert, "", "This client's certificate, if the server a
 ABSL_FLAG(std::string, tls_key, "", "Its private key.");
 ABSL_FLAG(std::string, tls_server_name, "",
           "The name in the server's certificate, if not --server's.");
+ABSL_FLAG(std::string, job, "",
+          "Whose residents and checkpoints to use. Without it, LOSSD_JOB is used if set.");
 ABSL_FLAG(std::string, pool, "", "Pins the request to a pool.");
 ABSL_FLAG(absl::Duration, timeout, absl::InfiniteDuration(), "For each request, such as 30s.");
 ABSL_FLAG(std::string, device, "", "put, create, compute: the device, such as cpu:1.");
@@ -38,6 +40,7 @@ ABSL_FLAG(std::vector<std::string>, wrt, {},
 ABSL_FLAG(std::string, keep, "", "compute: keep the output on the server, under this name.");
 ABSL_FLAG(std::string, on_mismatch, "error", "compute: error, or copy misplaced arguments.");
 ABSL_FLAG(std::string, out, "", "compute: write the results to this .safetensors or .npy file.");
+ABSL_FLAG(bool, force, false, "restore, drop: even what another client is training.");
 ABSL_FLAG(bool, markdown, false, "ops: print the reference as Markdown.");
 
 namespace lossd::cli {
@@ -52,8 +55,10 @@ struct Command {
   const char* summary;
 };
 
-constexpr std::array<Command, 15> kCommands = {{
+constexpr std::array<Command, 17> kCommands = {{
     {"status", "", 0, 0, RunStatus, "Show the devices, their memory, and the pools."},
+    {"top", "", 0, 0, RunTop, "Show each job's memory, time and clients."},
+    {"drop", "JOB", 1, 1, RunDrop, "Delete a job's residents and state."},
     {"ops", "[OP]", 0, 1, RunOps, "List the ops, or show one."},
     {"list", "[PREFIX]", 0, 1, RunList, "List the resident tensors."},
     {"put", "NAME FILE", 2, 2, RunPut, "Upload a tensor."},
@@ -64,8 +69,8 @@ constexpr std::array<Command, 15> kCommands = {{
     {"delete", "NAME", 1, 1, RunDelete, "Delete one."},
     {"save", "[NAME]", 0, 1, RunSave, "Save a checkpoint."},
     {"checkpoints", "", 0, 0, RunCheckpoints, "List the checkpoints, oldest first."},
-    {"restore", "[NAME]", 0, 1, RunRestore, "Restore one, by default the newest."},
-    {"discard", "NAME", 1, 1, RunDiscard, "Delete one from the disk."},
+    {"restore", "[NAME|FOLDER]", 0, 1, RunRestore, "Restore one, by default the newest."},
+    {"discard", "NAME|FOLDER", 1, 1, RunDiscard, "Delete one from the disk."},
     {"compute", "OP WORD...", 1, SIZE_MAX, RunCompute, "Run an op."},
     {"verify", "[OP WORD...]", 0, SIZE_MAX, RunVerify,
      "Compare every device's bits, on a call or a built-in set."},
@@ -97,7 +102,8 @@ Flags ReadFlags() {
           .keep = absl::GetFlag(FLAGS_keep),
           .on_mismatch = absl::GetFlag(FLAGS_on_mismatch),
           .out = absl::GetFlag(FLAGS_out),
-          .markdown = absl::GetFlag(FLAGS_markdown)};
+          .markdown = absl::GetFlag(FLAGS_markdown),
+          .force = absl::GetFlag(FLAGS_force)};
 }
 
 Result<std::optional<Tls>> TlsFromFlags() {
@@ -115,6 +121,7 @@ Result<Client> Connect() {
   ClientOptions options = {.pool = absl::GetFlag(FLAGS_pool),
                            .on_progress = ProgressPrinter(),
                            .balance = absl::GetFlag(FLAGS_balance)};
+  if (const std::string job = absl::GetFlag(FLAGS_job); !job.empty()) options.job = job;
   options.timeout = absl::ToChronoMilliseconds(absl::GetFlag(FLAGS_timeout));
   LOSSD_ASSIGN_OR_RETURN(options.token, ReadToken(absl::GetFlag(FLAGS_token_file)));
   LOSSD_ASSIGN_OR_RETURN(options.tls, TlsFromFlags());
@@ -140,7 +147,11 @@ Status Run(const std::string& name, const std::vector<std::string>& words) {
 }  // namespace lossd::cli
 
 int main(int argc, char** argv) {
-  const std::vector<std::string> words = lossd::ParseFlags(argc, argv, lossd::cli::Usage());
+  const std::vector<std::string> words =
+      lossd::ParseFlags(argc, argv, lossd::cli::Usage(),
+                        {.paths = {"server", "token_file", "tls_ca", "tls_cert", "tls_key", "out"},
+                         .lists = {"wrt"},
+                         .texts = {"origin", "keep"}});
   if (words.empty()) {
     std::cerr << lossd::cli::Usage() << "\n\nlossctl --help lists the flags.\n";
     return EXIT_FAILURE;

@@ -11,10 +11,11 @@ namespace lossd::cli {
 namespace {
 
 void PrintResidents(const std::vector<Resident>& residents) {
-  Table table = {{"NAME", "TYPE", "SIZE", "DEVICES", "ORIGIN"}};
+  Table table = {{"NAME", "TYPE", "SIZE", "STATE", "DEVICES", "ORIGIN"}};
   for (const Resident& resident : residents) {
     table.push_back({resident.name, FormatType(resident.dtype, resident.shape),
                      FormatBytes(ByteCount(resident.dtype, resident.shape)),
+                     resident.group.empty() ? "-" : FormatBytes(resident.state_bytes),
                      absl::StrJoin(resident.devices, ","), resident.origin});
   }
   PrintTable(table);

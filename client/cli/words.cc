@@ -1,7 +1,5 @@
 #include "client/cli/words.h"
 
-#include <filesystem>
-
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -18,22 +16,6 @@ Result<T> InFile(const std::string& path, Result<T> result) {
   Error error = std::move(result).error();
   error.violations[0].message.insert(0, path + ": ");
   return error;
-}
-
-bool Exists(const std::string& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
-}
-
-// Both a path and a key may hold colons, so the longest path that exists wins.
-std::pair<std::string, std::optional<std::string>> SplitKey(const std::string& word) {
-  if (Exists(word)) return {word, std::nullopt};
-  for (size_t end = word.size(); end-- > 1;) {
-    if (word[end] == ':' && Exists(word.substr(0, end))) {
-      return {word.substr(0, end), word.substr(end + 1)};
-    }
-  }
-  return {word, std::nullopt};
 }
 
 }  // namespace
@@ -83,7 +65,12 @@ Result<Tensor> LoadTensor(const std::string& word) {
     if (key) return UsageError(path + " is a .npy file, which has no keys.", "leave out the key.");
     return InFile(path, ParseNpy(file));
   }
-  LOSSD_ASSIGN_OR_RETURN(const TensorMap tensors, InFile(path, ParseSafetensors(file)));
+  LOSSD_ASSIGN_OR_RETURN(const SafetensorsFile parsed, InFile(path, ParseAnySafetensors(file)));
+  if (key && parsed.foreign.contains(*key))
+    return InFile(path, Result<Tensor>(parsed.Refusal(*key)));
+  if (!key && !parsed.foreign.empty())
+    return InFile(path, Result<Tensor>(parsed.Refusal(parsed.foreign.begin()->first)));
+  const TensorMap& tensors = parsed.tensors;
   if (!key && tensors.size() == 1) return tensors.begin()->second;
   if (key && tensors.contains(*key)) return tensors.at(*key);
   if (tensors.empty()) return UsageError(path + " holds no tensor.", "");

@@ -1,4 +1,4 @@
-// The Client's requests about checkpoints.
+// The Client's requests about checkpoints and jobs.
 
 #include "client/cpp/messages.h"
 #include "common/macros.h"
@@ -25,15 +25,15 @@ Result<Checkpoint> CheckpointOf(Result<Response> response) {
 }  // namespace
 
 Result<Checkpoint> Client::SaveCheckpoint(const std::string& name) {
-  return CheckpointOf(state_->connection.Unary(&CheckpointStub::SaveCheckpoint,
-                                               Named<v1::SaveCheckpointRequest>(name),
-                                               Effect::kRepeatable));
+  return CheckpointOf(state_->connection.Unary(
+      &CheckpointStub::SaveCheckpoint, Named<v1::SaveCheckpointRequest>(name), Effect::kOnce));
 }
 
-Result<Checkpoint> Client::RestoreCheckpoint(const std::string& name) {
-  return CheckpointOf(state_->connection.Unary(&CheckpointStub::RestoreCheckpoint,
-                                               Named<v1::RestoreCheckpointRequest>(name),
-                                               Effect::kOnce));
+Result<Checkpoint> Client::RestoreCheckpoint(const std::string& name, bool force) {
+  auto request = Named<v1::RestoreCheckpointRequest>(name);
+  request.set_force(force);
+  return CheckpointOf(
+      state_->connection.Unary(&CheckpointStub::RestoreCheckpoint, request, Effect::kOnce));
 }
 
 Result<std::vector<Checkpoint>> Client::ListCheckpoints() {
@@ -48,6 +48,24 @@ Result<std::vector<Checkpoint>> Client::ListCheckpoints() {
 Status Client::DeleteCheckpoint(const std::string& name) {
   LOSSD_RETURN_IF_ERROR(state_->connection.Unary(
       &CheckpointStub::DeleteCheckpoint, Named<v1::DeleteCheckpointRequest>(name), Effect::kOnce));
+  return Ok{};
+}
+
+Result<std::vector<JobUsage>> Client::ListJobs() {
+  LOSSD_ASSIGN_OR_RETURN(const auto listed,
+                         state_->connection.Unary(&client::JobStub::ListJobs, v1::ListJobsRequest(),
+                                                  Effect::kRepeatable));
+  std::vector<JobUsage> jobs;
+  for (const v1::Job& each : listed.jobs()) jobs.push_back(FromProto(each));
+  return jobs;
+}
+
+Status Client::DeleteJob(const std::string& name, bool force) {
+  v1::DeleteJobRequest request;
+  request.set_job(name);
+  request.set_force(force);
+  LOSSD_RETURN_IF_ERROR(
+      state_->connection.Unary(&client::JobStub::DeleteJob, request, Effect::kOnce));
   return Ok{};
 }
 

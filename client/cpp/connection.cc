@@ -3,6 +3,7 @@
 #include <grpcpp/create_channel.h>
 
 #include <array>
+#include <cstdlib>
 #include <random>
 #include <thread>
 
@@ -10,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "common/address.h"
+#include "common/names.h"
 #include "google/rpc/status.pb.h"
 
 namespace lossd::client {
@@ -62,8 +64,8 @@ size_t MostRetries(const Error& error, Effect effect, bool balances) {
       (why == "UNAVAILABLE" || why == reason::kDeviceFailed || why == reason::kShuttingDown))
     return kBalancingRetries;
   if (WasTurnedAway(error)) return kTurnedAwayRetries;
-  const bool is_lost = effect != Effect::kOnce && IsLostOnTheWay(why);
-  return is_lost || why == reason::kOverloaded ? kRetrySeconds.size() : 0;
+  if (why == reason::kOverloaded) return SIZE_MAX;
+  return effect != Effect::kOnce && IsLostOnTheWay(why) ? kRetrySeconds.size() : 0;
 }
 
 bool IsList(const std::string& address) {
@@ -78,6 +80,8 @@ std::string TargetOf(const std::string& address) {
 
 ClientOptions Settled(ClientOptions options, const std::string& address) {
   options.balance |= IsList(address);
+  const char* const job = std::getenv("LOSSD_JOB");  // NOLINT(concurrency-mt-unsafe)
+  if (!options.job && job != nullptr) options.job = std::string(absl::StripAsciiWhitespace(job));
   if (options.timeout > kLongestTimeout) options.timeout.reset();
   return options;
 }
@@ -93,8 +97,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   // A proxy's loopback is not ours, and it takes one address at a time.
-  const bool is_wildcard = address.starts_with("0.0.0.0:") || address.starts_with("[::]:");
-  if (IsLocalAddress(address) || is_wildcard || IsList(address))
+  if (IsLocalAddress(address) || IsWildcardAddress(address) || IsList(address))
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (options.balance) {
     arguments.SetServiceConfigJSON(kBalancing);
@@ -111,12 +114,15 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
 Connection::Connection(const std::string& address, ClientOptions options)
     : address_(address),
       options_(Settled(std::move(options), address)),
+      job_check_(options_.job ? CheckJobName(*options_.job) : Ok{}),
       channel_(MakeChannel(address, options_)),
-      stubs_(v1::LossdService::NewStub(channel_), v1::CheckpointService::NewStub(channel_)),
+      stubs_(v1::LossdService::NewStub(channel_), v1::CheckpointService::NewStub(channel_),
+             v1::JobService::NewStub(channel_)),
       regions_(std::make_shared<Regions>(address, Authorization(options_.token))),
       allocator_(std::make_shared<HostAllocator>(kMostResultBytesKept)) {}
 
-void Connection::AddToken(grpc::ClientContext& context) const {
+void Connection::AddHeaders(grpc::ClientContext& context) const {
+  if (options_.job && job_check_.ok()) context.AddMetadata(kJobHeader, *options_.job);
   if (!options_.token.empty()) context.AddMetadata("authorization", Authorization(options_.token));
 }
 

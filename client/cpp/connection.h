@@ -24,18 +24,20 @@ inline constexpr int64_t kMaxUnaryBytes = 1 << 20;
 using Bytes = std::span<const std::byte>;
 using Stub = v1::LossdService::Stub;
 using CheckpointStub = v1::CheckpointService::Stub;
+using JobStub = v1::JobService::Stub;
 
 // What a request does to its server, which decides where and how often it may be sent.
 enum class Effect : uint8_t {
   kNone,
-  kRepeatable,  // It is for one server, but a second one would do no harm.
+  kRepeatable,  // It is for one server, but a second one would do no harm, even after a restart.
   kOnce,        // A second one would fail, or undo what came between.
 };
 
 // A channel, and how a request is sent on it and sent again. Thread-safe.
 class Connection {
  public:
-  using Stubs = std::tuple<std::unique_ptr<Stub>, std::unique_ptr<CheckpointStub>>;
+  using Stubs =
+      std::tuple<std::unique_ptr<Stub>, std::unique_ptr<CheckpointStub>, std::unique_ptr<JobStub>>;
 
   Connection(const std::string& address, ClientOptions options);
 
@@ -45,7 +47,7 @@ class Connection {
   HostAllocator& allocator() const { return *allocator_; }
   Stub& stub() const { return *std::get<0>(stubs_); }
 
-  void AddToken(grpc::ClientContext& context) const;
+  void AddHeaders(grpc::ClientContext& context) const;
 
   Status ToStatus(const grpc::Status& status) const;
 
@@ -56,12 +58,13 @@ class Connection {
   template <class SendOnce>
   auto Attempt(Effect effect, SendOnce send) const
       -> std::invoke_result_t<SendOnce, grpc::ClientContext&> {
+    LOSSD_RETURN_IF_ERROR(job_check_);
     if (effect != Effect::kNone) LOSSD_RETURN_IF_ERROR(CheckOneServer());
     const Deadline deadline =
         options_.timeout ? Deadline::clock::now() + *options_.timeout : Deadline::max();
     for (size_t retries = 0;; ++retries) {
       grpc::ClientContext context;
-      AddToken(context);
+      AddHeaders(context);
       context.set_deadline(deadline);
       auto result = send(context);
       if (result.ok() || !PauseToRetry(result.error(), effect, retries, deadline)) return result;
@@ -90,6 +93,7 @@ class Connection {
 
   const std::string address_;
   const ClientOptions options_;
+  const Status job_check_;
   const std::shared_ptr<grpc::Channel> channel_;
   const Stubs stubs_;
   const std::shared_ptr<Regions> regions_;

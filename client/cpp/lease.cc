@@ -1,8 +1,13 @@
 #include "client/cpp/lease.h"
 
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
 #include <random>
 
 #include "absl/strings/str_format.h"
+#include "common/text.h"
 
 namespace lossd::client {
 namespace {
@@ -13,6 +18,14 @@ constexpr auto kReleaseTimeout = std::chrono::seconds(2);
 std::string NewId() {
   std::random_device random;
   return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
+}
+
+std::string DescribeThisProcess() {
+  std::array<char, 256> host = {};
+  gethostname(host.data(), host.size() - 1);
+  return Clip(
+      absl::StrFormat("%s (pid %d on %s)", program_invocation_short_name, getpid(), host.data()),
+      100);
 }
 
 }  // namespace
@@ -30,7 +43,7 @@ Lease::~Lease() {
   holder_.join();
 
   grpc::ClientContext context;
-  connection_.AddToken(context);
+  connection_.AddHeaders(context);
   context.set_deadline(std::chrono::system_clock::now() + kReleaseTimeout);
   v1::ReleaseLeaseRequest request;
   request.set_lease(id_);
@@ -50,10 +63,11 @@ const std::string& Lease::Id() {
 void Lease::Hold() {
   v1::HoldLeaseRequest request;
   request.set_lease(id_);
+  request.set_client(DescribeThisProcess());
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     grpc::ClientContext context;
-    connection_.AddToken(context);
+    connection_.AddHeaders(context);
     context.set_wait_for_ready(true);
     open_call_ = &context;
     lock.unlock();

@@ -156,7 +156,8 @@ Result<std::vector<CallResult>> Decode(const v1::ComputeResponse& response, Arri
 
 ServerInfo Decode(const v1::DescribeResponse& response) {
   ServerInfo info = {.version = response.version(),
-                     .numerics_version = response.numerics_version()};
+                     .numerics_version = response.numerics_version(),
+                     .missing_devices = ToVector(response.missing_devices())};
   for (const v1::DeviceInfo& device : response.devices()) {
     info.devices.push_back({device.name(), device.description(), device.healthy(),
                             device.memory_limit_bytes(), device.memory_used_bytes(),

@@ -23,6 +23,11 @@ Result<Resident> ResidentOf(Result<Response> response) {
   return FromProto(response->resident());
 }
 
+// Only an incarnation keeps a second request from acting on a server that has restarted.
+Effect EffectOn(const ResidentRef& ref) {
+  return ref.incarnation.empty() ? Effect::kOnce : Effect::kRepeatable;
+}
+
 v1::Placement PlacementOf(const ClientOptions& options, const std::string& device) {
   v1::Placement placement;
   placement.set_device(device);
@@ -92,13 +97,13 @@ Result<Resident> Client::Move(const ResidentRef& ref, const std::string& device)
   auto request = About<v1::MoveTensorRequest>(ref);
   request.set_device(device);
   request.set_pool(state_->connection.options().pool);
-  return ResidentOf(state_->connection.Unary(&Stub::MoveTensor, request, Effect::kRepeatable));
+  return ResidentOf(state_->connection.Unary(&Stub::MoveTensor, request, EffectOn(ref)));
 }
 
 Result<Resident> Client::Replicate(const ResidentRef& ref, const std::string& pool) {
   auto request = About<v1::ReplicateTensorRequest>(ref);
   request.set_pool(pool.empty() ? state_->connection.options().pool : pool);
-  return ResidentOf(state_->connection.Unary(&Stub::ReplicateTensor, request, Effect::kRepeatable));
+  return ResidentOf(state_->connection.Unary(&Stub::ReplicateTensor, request, EffectOn(ref)));
 }
 
 Result<std::vector<Resident>> Client::List(const std::string& prefix) {

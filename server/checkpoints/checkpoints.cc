@@ -2,124 +2,160 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+
 #include "common/macros.h"
 #include "common/text.h"
-#include "server/checkpoints/snapshot.h"
+#include "server/checkpoints/restoring.h"
 
 namespace lossd::server {
 
-Result<std::unique_ptr<Checkpoints>> Checkpoints::Open(const Pools& pools, Store& store,
-                                                       Trainer& trainer, const std::string& folder,
+Checkpoints::Checkpoints(const Pools& pools, Jobs& jobs, std::unique_ptr<DataDir> data_dir,
+                         std::function<void()> on_failure)
+    : pools_(pools),
+      jobs_(jobs),
+      data_dir_(std::move(data_dir)),
+      on_failure_(std::move(on_failure)) {}
+
+Result<std::unique_ptr<Checkpoints>> Checkpoints::Open(const Pools& pools, Jobs& jobs,
+                                                       std::unique_ptr<DataDir> data_dir,
                                                        std::chrono::milliseconds interval,
                                                        std::function<void()> on_failure) {
-  LOSSD_ASSIGN_OR_RETURN(std::unique_ptr<DataDir> data_dir, DataDir::Open(folder));
-  std::unique_ptr<Checkpoints> opened(new Checkpoints(pools, store, trainer, std::move(data_dir)));
-  const Result<Checkpoint> restored = opened->RestoreNow("");
-  if (!restored.ok() && restored.error().reason() != reason::kCheckpointNotFound)
-    return restored.error();
-  opened->saved_changes_ = store.changes();
-  opened->worker_ = std::thread(&Checkpoints::Work, opened.get(), interval, std::move(on_failure));
+  std::unique_ptr<Checkpoints> opened(
+      new Checkpoints(pools, jobs, std::move(data_dir), std::move(on_failure)));
+  LOSSD_RETURN_IF_ERROR(opened->StartJobs());
+  if (interval.count() > 0) {
+    opened->timer_ = std::jthread([self = opened.get(), interval](const std::stop_token& stop) {
+      self->Tick(stop, interval);
+    });
+  }
   return opened;
 }
 
-Checkpoints::~Checkpoints() { Stop(); }
-
-void Checkpoints::Save(const std::string& name, Done<Checkpoint> done) {
-  Submit([this, name, done = std::move(done)]() mutable {
-    done(SaveNow(name.empty() ? kAutomatic : name));
-  });
+Checkpoints::~Checkpoints() {
+  StopTimer();
+  threads_.clear();
 }
 
-void Checkpoints::Restore(const std::string& name, Done<Checkpoint> done) {
-  Submit([this, name, done = std::move(done)]() mutable { done(RollBack(name)); });
-}
-
-void Checkpoints::List(Done<std::vector<Checkpoint>> done) {
-  Submit([this, done = std::move(done)]() mutable { done(folder_->List()); });
-}
-
-void Checkpoints::Delete(const std::string& name, Done<Ok> done) {
-  Submit([this, name, done = std::move(done)]() mutable {
-    // The newest may be the only copy of what the store has now.
-    const Result<Checkpoint> newest = folder_->Find("");
-    if (newest.ok() && newest->name == name) saved_changes_ = -1;
-    done(folder_->Remove(name));
-  });
-}
-
-Status Checkpoints::Close() {
-  Stop();
-  return SaveIfChanged();
-}
-
-Result<Checkpoint> Checkpoints::SaveNow(const std::string& name) {
-  const int64_t changes = store_.changes();
-  LOSSD_ASSIGN_OR_RETURN(Checkpoint saved, folder_->Add(name, [&](const DataDir::Path& path) {
-    return WriteSnapshot(store_, trainer_, path);
-  }));
-  saved_changes_ = changes;
-  spdlog::info("saved checkpoint {}, {}", saved.folder, FormatBytes(saved.size_bytes));
-  return saved;
-}
-
-Status Checkpoints::SaveIfChanged() {
-  if (store_.changes() != saved_changes_) LOSSD_RETURN_IF_ERROR(SaveNow(kAutomatic));
+Status Checkpoints::StartJobs() {
+  LOSSD_ASSIGN_OR_RETURN(const std::vector<std::string> names, data_dir_->JobNames());
+  for (const std::string& name : names) {
+    JobCheckpoints& checkpoints = LaneOf(jobs_.Reopen(name)).checkpoints;
+    if (Status started = checkpoints.Start(); !started.ok()) {
+      if (names.size() == 1) return started;
+      const Error suspension = Suspension(checkpoints.job(), started.error());
+      spdlog::error("{}", suspension.Message());
+      checkpoints.job().Suspend(suspension);
+    }
+    if (checkpoints.RemembersNothing()) lanes_.erase(name);
+  }
   return Ok{};
 }
 
-Result<Checkpoint> Checkpoints::RestoreNow(const std::string& name) {
-  LOSSD_ASSIGN_OR_RETURN(Checkpoint found, folder_->Find(name));
-  LOSSD_RETURN_IF_ERROR(ReadSnapshot(folder_->PathOf(found), pools_, store_, trainer_));
-  spdlog::info("restored checkpoint {}", found.folder);
-  return found;
-}
-
-// A start restores the newest, so after a crash that must not be what was rolled back.
-Result<Checkpoint> Checkpoints::RollBack(const std::string& name) {
-  LOSSD_ASSIGN_OR_RETURN(Checkpoint restored, RestoreNow(name));
-  LOSSD_ASSIGN_OR_RETURN(const Checkpoint newest, folder_->Find(""));
-  if (restored.folder == newest.folder) return restored;
-  // Not as an automatic one, which would push out those that hold the latest training.
-  const Result<Checkpoint> saved = SaveNow("restored");
-  if (saved.ok()) return restored;
-  Violation failure = saved.error().violations[0];
-  failure.message = "it was restored, but a restart would undo that: " + failure.message;
-  return failure;
-}
-
-void Checkpoints::Submit(Task task) {
+void Checkpoints::List(const std::string& job, Done<std::vector<Checkpoint>> done) {
   const std::lock_guard lock(mutex_);
-  tasks_.push_back(std::move(task));
-  task_added_.notify_one();
+  Spawn([this, job, done = std::move(done)]() mutable { done(JobFolder(*data_dir_, job).List()); });
 }
 
-void Checkpoints::Work(Clock::duration interval, const std::function<void()>& on_failure) {
-  const Clock::duration period = interval.count() > 0 ? interval : std::chrono::hours(24);
-  Clock::time_point due = Clock::now() + period;
-  while (true) {
-    std::unique_lock lock(mutex_);
-    if (task_added_.wait_until(lock, due, [this] { return !tasks_.empty(); })) {
-      Task task = std::move(tasks_.front());
-      tasks_.pop_front();
+Status Checkpoints::SaveAll() {
+  // By then every call has been cancelled, so a step that has not ended is on a device that hangs.
+  constexpr auto kPatience = std::chrono::seconds(20);
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  StopTimer();
+  const std::stop_source impatience;
+  std::map<std::string, std::future<Status>> saves;
+  for (const JobPtr& job : jobs_.All()) {
+    std::packaged_task<Status(JobCheckpoints&)> save([&](JobCheckpoints& checkpoints) {
+      return checkpoints.SaveIfNeeded({.waiting = {impatience.get_token()}});
+    });
+    saves[job->name()] = save.get_future();
+    Submit(job, std::move(save));
+  }
+  Error error;
+  for (auto& [job, save] : saves) {
+    if (save.wait_until(deadline) == std::future_status::timeout) impatience.request_stop();
+    const Status saved = save.get();
+    if (saved.ok()) continue;
+    Violation& failure = error.violations.emplace_back(saved.error().violations[0]);
+    if (failure.reason == Cancellation::kReason)
+      failure.message = "one of its steps has not ended.";
+    failure.message.insert(0, "the job " + Quote(job) + " was not saved: ");
+  }
+  if (!error.violations.empty()) return error;
+  return Ok{};
+}
+
+void Checkpoints::Submit(const JobPtr& job, Task task) {
+  const std::lock_guard lock(mutex_);
+  Lane& lane = LaneOf(job);
+  lane.tasks.push_back(std::move(task));
+  lane.timed_wait.request_stop();
+  Wake(lane);
+}
+
+Checkpoints::Lane& Checkpoints::LaneOf(const JobPtr& job) {
+  return lanes_.try_emplace(job->name(), JobCheckpoints(pools_, *data_dir_, job)).first->second;
+}
+
+void Checkpoints::Wake(Lane& lane) {
+  if (!std::exchange(lane.is_running, true)) Spawn([this, &lane] { Work(lane); });
+}
+
+void Checkpoints::Spawn(absl::AnyInvocable<void()> work) {
+  std::erase_if(threads_, [](const std::future<void>& thread) {
+    return thread.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  });
+  threads_.push_back(std::async(
+      std::launch::async, [work = std::move(work)]() mutable { std::exchange(work, nullptr)(); }));
+}
+
+void Checkpoints::Work(Lane& lane) {
+  std::unique_lock lock(mutex_);
+  while (!lane.tasks.empty() || (lane.is_due && is_timed_)) {
+    if (!lane.tasks.empty()) {
+      Task task = std::move(lane.tasks.front());
+      lane.tasks.pop_front();
       lock.unlock();
-      if (!task) return;
-      task();
-      continue;
+      std::exchange(task, nullptr)(lane.checkpoints);
+      lock.lock();
+      if (!lane.is_due || !is_timed_) continue;
     }
+    // With requests behind it, it goes ahead only if it need not wait.
+    lane.timed_wait = {};
+    if (!lane.tasks.empty()) lane.timed_wait.request_stop();
+    const SaveOptions options = {Moment::kBetweenTurns, {lane.timed_wait.get_token()}};
     lock.unlock();
-    const Status saved = interval.count() > 0 ? SaveIfChanged() : Ok{};
-    if (!saved.ok()) {
-      spdlog::error("no checkpoint was saved: {}", saved.error().Message());
-      on_failure();
+    const Status saved = lane.checkpoints.SaveIfNeeded(options);
+    const bool stepped_back = !saved.ok() && saved.error().reason() == Cancellation::kReason;
+    if (!saved.ok() && !stepped_back) {
+      spdlog::error("job {}: no checkpoint was saved: {}", lane.checkpoints.job().name(),
+                    saved.error().Message());
+      on_failure_();
     }
-    due = Clock::now() + period;
+    lock.lock();
+    lane.is_due = stepped_back;
+  }
+  lane.is_running = false;
+  if (lane.checkpoints.RemembersNothing()) lanes_.erase(std::string(lane.checkpoints.job().name()));
+}
+
+void Checkpoints::Tick(const std::stop_token& stop, std::chrono::milliseconds interval) {
+  std::unique_lock lock(mutex_);
+  while (!changed_.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); })) {
+    for (const JobPtr& job : jobs_.All()) {
+      if (job->store().IsEmpty() && !lanes_.contains(job->name())) continue;
+      Lane& lane = LaneOf(job);
+      lane.is_due = true;
+      Wake(lane);
+    }
   }
 }
 
-void Checkpoints::Stop() {
-  if (!worker_.joinable()) return;
-  Submit(nullptr);  // The empty task ends the thread.
-  worker_.join();
+void Checkpoints::StopTimer() {
+  timer_ = {};
+  const std::lock_guard lock(mutex_);
+  is_timed_ = false;
+  for (auto& [name, lane] : lanes_) lane.timed_wait.request_stop();
 }
 
 }  // namespace lossd::server

@@ -4,63 +4,80 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <future>
 #include <thread>
 
-#include "server/checkpoints/data_dir.h"
-#include "server/devices/pools.h"
-#include "server/training/trainer.h"
+#include "server/checkpoints/job_checkpoints.h"
 
 namespace lossd::server {
 
-// Saves and restores a server's named residents, one task at a time on a thread of its own, which
-// also calls each `done`. Thread-safe. Destruction waits for the tasks.
+// The checkpoints of all jobs. A job's tasks run in order, on a thread of their own that also calls
+// each `done`, so no job waits for another. Thread-safe. Destruction waits for the tasks.
 class Checkpoints {
  public:
   template <class T>
   using Done = absl::AnyInvocable<void(Result<T>)>;
 
-  // Restores the newest checkpoint in `folder`, if there is one. Then it saves what has changed at
-  // each `interval`, unless that is zero, and calls `on_failure` whenever it cannot.
+  // Restores each job's newest checkpoint. A job for which that fails is suspended; but if the
+  // default job is the only one, so does this fail. Then it saves what has changed at each
+  // `interval`, unless that is zero, and calls `on_failure` whenever it cannot.
   static Result<std::unique_ptr<Checkpoints>> Open(
-      const Pools& pools, Store& store, Trainer& trainer, const std::string& folder,
+      const Pools& pools, Jobs& jobs, std::unique_ptr<DataDir> data_dir,
       std::chrono::milliseconds interval, std::function<void()> on_failure = [] {});
   Checkpoints(const Checkpoints&) = delete;
   Checkpoints& operator=(const Checkpoints&) = delete;
   ~Checkpoints();
 
-  // proto/lossd/v1/checkpoints.proto documents these.
-  void Save(const std::string& name, Done<Checkpoint> done);
-  void Restore(const std::string& name, Done<Checkpoint> done);
-  void List(Done<std::vector<Checkpoint>> done);
-  void Delete(const std::string& name, Done<Ok> done);
+  // Gives `done` the result of work(the job's JobCheckpoints), unless it is cancelled first.
+  template <class Work, class Finish>
+  void Run(const JobPtr& job, const Cancellation& cancellation, Work work, Finish done) {
+    Submit(job, [=](JobCheckpoints& checkpoints) {
+      const Status wanted = cancellation.Check();
+      done(wanted.ok() ? work(checkpoints) : wanted.error());
+    });
+  }
 
-  // Ends the thread, and then saves what has changed. Nothing may be asked afterwards.
-  Status Close();
+  // It waits for no save.
+  void List(const std::string& job, Done<std::vector<Checkpoint>> done);
+
+  // For a server that stops: ends the timer, and saves every job that needs it.
+  Status SaveAll();
 
  private:
-  using Clock = std::chrono::steady_clock;
-  using Task = absl::AnyInvocable<void()>;
+  using Task = absl::AnyInvocable<void(JobCheckpoints&)>;
 
-  Checkpoints(const Pools& pools, Store& store, Trainer& trainer, std::unique_ptr<DataDir> folder)
-      : pools_(pools), store_(store), trainer_(trainer), folder_(std::move(folder)) {}
+  struct Lane {
+    JobCheckpoints checkpoints;
+    std::deque<Task> tasks;
+    bool is_running = false;
+    bool is_due = false;
+    std::stop_source timed_wait;  // A timed save steps back for a request, which it may wait for.
+  };
 
-  Result<Checkpoint> SaveNow(const std::string& name);
-  Status SaveIfChanged();
-  Result<Checkpoint> RestoreNow(const std::string& name);
-  Result<Checkpoint> RollBack(const std::string& name);
-  void Submit(Task task);
-  void Work(Clock::duration interval, const std::function<void()>& on_failure);
-  void Stop();
+  Checkpoints(const Pools& pools, Jobs& jobs, std::unique_ptr<DataDir> data_dir,
+              std::function<void()> on_failure);
+
+  Status StartJobs();
+  void Submit(const JobPtr& job, Task task);
+  // These need the lock.
+  Lane& LaneOf(const JobPtr& job);
+  void Wake(Lane& lane);
+  void Spawn(absl::AnyInvocable<void()> work);
+
+  void Work(Lane& lane);
+  void Tick(const std::stop_token& stop, std::chrono::milliseconds interval);
+  void StopTimer();
 
   const Pools& pools_;
-  Store& store_;
-  Trainer& trainer_;
-  const std::unique_ptr<DataDir> folder_;
-  int64_t saved_changes_ = 0;  // The store's count, when the newest checkpoint began.
+  Jobs& jobs_;
+  const std::unique_ptr<DataDir> data_dir_;
+  const std::function<void()> on_failure_;
   std::mutex mutex_;
-  std::condition_variable task_added_;
-  std::deque<Task> tasks_;
-  std::thread worker_;
+  std::condition_variable_any changed_;
+  std::map<std::string, Lane> lanes_;
+  std::vector<std::future<void>> threads_;
+  bool is_timed_ = true;
+  std::jthread timer_;
 };
 
 }  // namespace lossd::server

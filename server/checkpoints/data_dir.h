@@ -3,49 +3,50 @@
 
 #include <filesystem>
 #include <memory>
+#include <mutex>
+#include <vector>
 
-#include "absl/functional/function_ref.h"
+#include "common/descriptor.h"
 #include "lossd/error.h"
-#include "lossd/types.h"
 
 namespace lossd::server {
 
-// The name of checkpoints that were given none.
-inline constexpr char kAutomatic[] = "auto";
+using Path = std::filesystem::path;
 
-// A folder of checkpoints, each a folder "NUMBER-NAME" that appears and goes in one rename. One
-// process has it at a time, and one thread.
+// The folder of --data_dir, which one process has at a time. The default job's checkpoints are in
+// it, and each other job's are in a folder "job-NAME" there. Thread-safe.
 class DataDir {
  public:
-  using Path = std::filesystem::path;
-
-  // Makes it if need be, and clears away what a crash left half done.
   static Result<std::unique_ptr<DataDir>> Open(const Path& path);
-  DataDir(const DataDir&) = delete;
-  DataDir& operator=(const DataDir&) = delete;
-  ~DataDir();
 
-  // Oldest first.
-  Result<std::vector<Checkpoint>> List() const;
-  // The newest of that name or, with none, of all.
-  Result<Checkpoint> Find(const std::string& name) const;
-  Path PathOf(const Checkpoint& checkpoint) const { return path_ / checkpoint.folder; }
+  const Path& path() const { return path_; }
 
-  // `write` fills a new folder, and syncs its files. Those that the new checkpoint replaces go only
-  // once it is safe on disk.
-  Result<Checkpoint> Add(const std::string& name, absl::FunctionRef<Status(const Path&)> write);
-  // Every one of that name.
-  Status Remove(const std::string& name);
+  // Makes and locks it, unless that has been done and nobody has removed it since.
+  Status Claim();
+
+  // Those that have a folder, the default one first.
+  Result<std::vector<std::string>> JobNames() const;
+  // Relative to path().
+  static Path FolderOf(const std::string& job);
+
+  // The GPUs that the servers of this folder have had.
+  std::vector<std::string> KnownGpus() const;
+  void SetKnownGpus(const std::vector<std::string>& names);
 
  private:
-  DataDir(Path path, int lock) : path_(std::move(path)), lock_(lock) {}
-
-  Status RemoveOldest(const std::string& name, int keep);
-  void ClearUnfinished() const;
+  explicit DataDir(Path path) : path_(std::move(path)) {}
 
   const Path path_;
-  const int lock_;
+  std::mutex mutex_;
+  Descriptor lock_;
 };
+
+// In the order of their names. None if the folder does not exist.
+Result<std::vector<Path>> EntriesOf(const Path& folder);
+
+// Makes a folder that only its owner can enter, unless it exists.
+Status MakePrivateFolder(const Path& path);
+Status SyncFolder(const Path& path);
 
 }  // namespace lossd::server
 

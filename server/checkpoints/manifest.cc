@@ -1,6 +1,7 @@
 #include "server/checkpoints/manifest.h"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
@@ -26,16 +27,20 @@ Result<Manifest> Parse(const json& root) {
     unknown.fix = "open it with the lossd that wrote it, or a later one.";
     return unknown;
   }
-  Manifest manifest = {.residents = root.at("residents"), .checksums = root.at("sha256")};
+  Manifest manifest = {.residents = root.at("residents"),
+                       .checksums = root.at("sha256"),
+                       .pools = root.value("pools", PoolLayout())};
   for (const auto& [key, group] : root.at("groups").items()) {
     LOSSD_ASSIGN_OR_RETURN(const Optimizer* const optimizer, FindOptimizer(group.at("optimizer")));
     manifest.groups[key] = {optimizer, group.at("steps")};
     if (!IsCount(manifest.groups[key].steps)) return Damage("a group's steps are no count");
   }
+  std::set<std::string> names;
   for (const Manifest::Entry& entry : manifest.residents) {
     const bool has_group =
         entry.group.empty() ? entry.optimizer_state.empty() : manifest.groups.contains(entry.group);
-    if (!has_group || !IsCount(entry.version) || !IsCount(entry.optimizer_steps))
+    if (!has_group || !names.insert(entry.name).second || !IsCount(entry.version) ||
+        !IsCount(entry.optimizer_steps))
       return Damage("the manifest's entry for " + Quote(entry.name) + " is not valid");
   }
   return manifest;
@@ -54,6 +59,7 @@ std::string FormatManifest(const Manifest& manifest) {
   const json root = {{"format_version", kCheckpointFormat},
                      {"sha256", manifest.checksums},
                      {"groups", groups},
+                     {"pools", manifest.pools},
                      {"residents", manifest.residents}};
   return root.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
 }

@@ -9,6 +9,14 @@ namespace lossd::server {
 
 inline constexpr int kCheckpointFormat = 1;
 
+inline constexpr char kManifestFile[] = "manifest.json";
+inline constexpr char kChecksumFile[] = "manifest.json.sha256";
+inline constexpr char kResidentsFile[] = "residents.safetensors";
+inline constexpr char kStateFile[] = "optimizer.safetensors";
+
+// The names of each pool's devices.
+using PoolLayout = std::map<std::string, std::vector<std::string>>;
+
 struct Manifest {
   struct Entry {
     std::string name;
@@ -25,6 +33,7 @@ struct Manifest {
   std::vector<Entry> residents;
   std::map<std::string, GroupState> groups;
   std::map<std::string, std::string> checksums;  // By file.
+  PoolLayout pools;                              // Empty if lossd 0.1 wrote it.
 };
 
 std::string FormatManifest(const Manifest& manifest);

@@ -32,6 +32,17 @@ class Sha256 {
   std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context_{EVP_MD_CTX_new(), EVP_MD_CTX_free};
 };
 
+// Of `prefix`, and then of bytes of a mapped file.
+inline std::string Sha256OfMapped(ByteSpan bytes, const std::string& prefix = "") {
+  Sha256 checksum;
+  checksum.Add(std::as_bytes(std::span(prefix)));
+  std::ignore = ReadMapped(bytes, [&](ByteSpan piece) -> Status {
+    checksum.Add(piece);
+    return Ok{};
+  });
+  return checksum.Finish();
+}
+
 }  // namespace lossd::server
 
 #endif  // LOSSD_SERVER_CHECKPOINTS_SHA256_H_

@@ -1,29 +1,16 @@
 #include "server/checkpoints/snapshot.h"
 
-#include <future>
-#include <set>
-
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
-#include "common/safetensors.h"
 #include "common/text.h"
-#include "server/checkpoints/loading.h"
-#include "server/checkpoints/manifest.h"
 #include "server/checkpoints/sha256.h"
 
 namespace lossd::server {
 namespace {
 
-using Path = std::filesystem::path;
-
-constexpr char kManifest[] = "manifest.json";
-constexpr char kManifestChecksum[] = "manifest.json.sha256";
-constexpr char kResidents[] = "residents.safetensors";
-constexpr char kOptimizerState[] = "optimizer.safetensors";
-
 // In the form that `sha256sum --check` reads.
 std::string ChecksumLine(ByteSpan manifest) {
-  return absl::StrCat(Sha256().Add(manifest).Finish(), "  ", kManifest, "\n");
+  return absl::StrCat(Sha256().Add(manifest).Finish(), "  ", kManifestFile, "\n");
 }
 
 std::string_view AsText(ByteSpan bytes) {
@@ -39,9 +26,10 @@ class TensorFile {
   }
 
   // Returns the checksum. The file is not yet synced.
-  Result<std::string> WriteTo(FileWriter& file) const {
+  Result<std::string> WriteTo(FileWriter& file, const Cancellation& cancellation) const {
     Sha256 checksum;
-    const auto append = [&](ByteSpan bytes) {
+    const auto append = [&](ByteSpan bytes) -> Status {
+      LOSSD_RETURN_IF_ERROR(cancellation.Check());
       checksum.Add(bytes);
       return file.Append(bytes);
     };
@@ -57,41 +45,9 @@ class TensorFile {
   std::map<std::string, BufferPtr> buffers_;
 };
 
-std::vector<StoredPtr> ToSave(const Store& store) {
-  std::vector<StoredPtr> saved = store.List("", "", SIZE_MAX);
-  std::erase_if(saved, [](const StoredPtr& s) { return !s->BelongsInCheckpoints(); });
-  return saved;
-}
-
-struct Still {
-  Access::Grant grant;
-  std::vector<StoredPtr> tensors;
-};
-
-// The residents at one moment, between steps.
-Still HoldStill(Store& store) {
-  std::set<std::string> held;
-  Still still;
-  while (true) {
-    still.tensors = ToSave(store);
-    const size_t held_before = held.size();
-    for (const StoredPtr& stored : still.tensors) held.insert(stored->info.name);
-    if (held.size() == held_before) return still;
-    still = {};
-    std::promise<Access::Grant> promise;
-    std::future<Access::Grant> future = promise.get_future();
-    store.access().Acquire(Access::Mode::kHoldStill, {held.begin(), held.end()},
-                           [promise = std::move(promise)](Access::Grant grant) mutable {
-                             promise.set_value(std::move(grant));
-                           });
-    still.grant = future.get();
-  }
-}
-
-Result<Manifest> WriteTensors(Store& store, Trainer& trainer, FileWriter& residents_file,
-                              FileWriter& state_file) {
-  const Still still = HoldStill(store);
-  Manifest manifest;
+Result<Manifest> WriteTensors(const Still& still, FileWriter& residents_file,
+                              FileWriter& state_file, const Cancellation& cancellation) {
+  Manifest manifest = {.groups = still.groups};
   TensorFile residents;
   TensorFile state;
   for (const StoredPtr& stored : still.tensors) {
@@ -106,34 +62,28 @@ Result<Manifest> WriteTensors(Store& store, Trainer& trainer, FileWriter& reside
       state.Add(entry.optimizer_state[name] = absl::StrCat(info.name, "/", name), DType::kFloat32,
                 tensor.shape, tensor.buffer);
     }
-    if (!info.group.empty()) {
-      LOSSD_ASSIGN_OR_RETURN(manifest.groups[info.group], trainer.StateOf(info));
-    }
     manifest.residents.push_back(std::move(entry));
   }
-  LOSSD_ASSIGN_OR_RETURN(manifest.checksums[kResidents], residents.WriteTo(residents_file));
-  LOSSD_ASSIGN_OR_RETURN(manifest.checksums[kOptimizerState], state.WriteTo(state_file));
+  LOSSD_ASSIGN_OR_RETURN(manifest.checksums[kResidentsFile],
+                         residents.WriteTo(residents_file, cancellation));
+  LOSSD_ASSIGN_OR_RETURN(manifest.checksums[kStateFile], state.WriteTo(state_file, cancellation));
   return manifest;
 }
-
-struct Saved {
-  Manifest manifest;
-  TensorMap residents;
-  TensorMap state;
-};
 
 Violation Altered(const std::string& file) { return Damage(file + " does not match its checksum"); }
 
 Result<TensorMap> ReadTensorFile(const Path& folder, const std::string& name, Manifest& manifest) {
   LOSSD_ASSIGN_OR_RETURN(const SharedBytes file, MapFile(folder / name));
-  if (Sha256().Add(file.bytes).Finish() != manifest.checksums[name]) return Altered(name);
+  if (Sha256OfMapped(file.bytes) != manifest.checksums[name]) return Altered(name);
   return ParseSafetensors(file);
 }
 
 // Kernels trust these shapes, and a checksum does not prove who wrote them.
-Status CheckEntry(const Saved& saved, const Manifest::Entry& entry) {
+Status CheckEntry(const Snapshot& saved, const Manifest::Entry& entry) {
   const auto values = saved.residents.find(entry.key);
   if (values == saved.residents.end()) return Damage("it lacks the values of " + Quote(entry.name));
+  if (values->second.shape.size() > kMaxRank)
+    return Damage(Quote(entry.name) + " has too many axes");
   if (entry.group.empty()) return Ok{};
   const Resident parameter = {.name = entry.name,
                               .dtype = values->second.dtype,
@@ -152,14 +102,14 @@ Status CheckEntry(const Saved& saved, const Manifest::Entry& entry) {
   return Ok{};
 }
 
-Result<Saved> ReadFiles(const Path& folder) {
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes text, MapFile(folder / kManifest));
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes checksum, MapFile(folder / kManifestChecksum));
-  if (AsText(checksum.bytes) != ChecksumLine(text.bytes)) return Altered(kManifest);
-  Saved saved;
+Result<Snapshot> ReadFiles(const Path& folder) {
+  LOSSD_ASSIGN_OR_RETURN(const SharedBytes text, MapFile(folder / kManifestFile));
+  LOSSD_ASSIGN_OR_RETURN(const SharedBytes checksum, MapFile(folder / kChecksumFile));
+  if (AsText(checksum.bytes) != ChecksumLine(text.bytes)) return Altered(kManifestFile);
+  Snapshot saved;
   LOSSD_ASSIGN_OR_RETURN(saved.manifest, ParseManifest(AsText(text.bytes)));
-  LOSSD_ASSIGN_OR_RETURN(saved.residents, ReadTensorFile(folder, kResidents, saved.manifest));
-  LOSSD_ASSIGN_OR_RETURN(saved.state, ReadTensorFile(folder, kOptimizerState, saved.manifest));
+  LOSSD_ASSIGN_OR_RETURN(saved.residents, ReadTensorFile(folder, kResidentsFile, saved.manifest));
+  LOSSD_ASSIGN_OR_RETURN(saved.state, ReadTensorFile(folder, kStateFile, saved.manifest));
   for (const Manifest::Entry& entry : saved.manifest.residents)
     LOSSD_RETURN_IF_ERROR(CheckEntry(saved, entry));
   return saved;
@@ -176,49 +126,30 @@ Violation Damaged(const Path& folder, const Violation& cause) {
                                "leaves the checkpoint before it as the newest."};
 }
 
-Result<NewTensor> Place(const Saved& saved, const Manifest::Entry& entry, Relocation& relocation) {
-  NewTensor tensor = {.naming = {.name = entry.name, .replace = true, .origin = entry.origin},
-                      .version = entry.version,
-                      .revision = entry.revision,
-                      .group = entry.group,
-                      .optimizer = {.steps = entry.optimizer_steps}};
-  const Tensor& values = saved.residents.at(entry.key);
-  int64_t bytes = std::ssize(values.bytes);
-  for (const auto& [name, key] : entry.optimizer_state)
-    bytes += std::ssize(saved.state.at(key).bytes);
-  LOSSD_RETURN_IF_ERROR(Fill(tensor, values, relocation.DevicesFor(entry.devices, bytes)));
-  for (const auto& [name, key] : entry.optimizer_state) {
-    const Tensor& state = saved.state.at(key);
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, CopyTo(*tensor.buffer->device, state, key));
-    tensor.optimizer.tensors[name] = {state.shape, std::move(buffer)};
-  }
-  return tensor;
-}
-
 }  // namespace
 
-Status WriteSnapshot(Store& store, Trainer& trainer, const Path& folder) {
-  FileWriter residents(folder / kResidents);
-  FileWriter state(folder / kOptimizerState);
-  LOSSD_ASSIGN_OR_RETURN(const Manifest manifest, WriteTensors(store, trainer, residents, state));
+Status WriteSnapshot(Still still, PoolLayout pools, const Path& folder,
+                     const Cancellation& cancellation) {
+  FileWriter residents(folder / kResidentsFile, Readers::kOwner);
+  FileWriter state(folder / kStateFile, Readers::kOwner);
+  LOSSD_ASSIGN_OR_RETURN(Manifest manifest, WriteTensors(still, residents, state, cancellation));
+  still = {};
   LOSSD_RETURN_IF_ERROR(residents.Commit());
   LOSSD_RETURN_IF_ERROR(state.Commit());
+  manifest.pools = std::move(pools);
   const std::string text = FormatManifest(manifest);
   const std::string checksum = ChecksumLine(std::as_bytes(std::span(text)));
-  LOSSD_RETURN_IF_ERROR(WriteFile(folder / kManifest, {std::as_bytes(std::span(text))}));
-  return WriteFile(folder / kManifestChecksum, {std::as_bytes(std::span(checksum))});
+  LOSSD_RETURN_IF_ERROR(
+      WriteFile(folder / kManifestFile, {std::as_bytes(std::span(text))}, Readers::kOwner));
+  LOSSD_RETURN_IF_ERROR(
+      WriteFile(folder / kChecksumFile, {std::as_bytes(std::span(checksum))}, Readers::kOwner));
+  return cancellation.Check();
 }
 
-Status ReadSnapshot(const Path& folder, const Pools& pools, Store& store, Trainer& trainer) {
-  const Result<Saved> saved = ReadFiles(folder);
+Result<Snapshot> ReadSnapshot(const Path& folder) {
+  Result<Snapshot> saved = ReadFiles(folder);
   if (!saved.ok()) return Damaged(folder, saved.error().violations[0]);
-  Relocation relocation(pools);
-  std::vector<NewTensor> tensors;
-  for (const Manifest::Entry& entry : saved->manifest.residents) {
-    LOSSD_RETURN_IF_ERROR(store.CheckNaming({.name = entry.name, .replace = true}));
-    LOSSD_ASSIGN_OR_RETURN(tensors.emplace_back(), Place(*saved, entry, relocation));
-  }
-  return trainer.Restore(std::move(tensors), saved->manifest.groups);
+  return saved;
 }
 
 }  // namespace lossd::server

@@ -1,21 +1,28 @@
-// Between the store and the files of one checkpoint. These wait, for the disk and for steps.
+// The files of one checkpoint. These wait for the disk.
 
 #ifndef LOSSD_SERVER_CHECKPOINTS_SNAPSHOT_H_
 #define LOSSD_SERVER_CHECKPOINTS_SNAPSHOT_H_
 
-#include <filesystem>
-
-#include "server/devices/pools.h"
-#include "server/training/trainer.h"
+#include "common/safetensors.h"
+#include "server/checkpoints/data_dir.h"
+#include "server/checkpoints/manifest.h"
 
 namespace lossd::server {
 
-// Writes and syncs the files, into a folder that exists. Steps wait while it reads the tensors.
-Status WriteSnapshot(Store& store, Trainer& trainer, const std::filesystem::path& folder);
+// Writes and syncs the files, into a folder that exists. It lets steps go on as soon as it has read
+// the tensors.
+Status WriteSnapshot(Still still, PoolLayout pools, const Path& folder,
+                     const Cancellation& cancellation);
 
-// Checks every file before it changes anything, and then inserts all the residents or none.
-Status ReadSnapshot(const std::filesystem::path& folder, const Pools& pools, Store& store,
-                    Trainer& trainer);
+// The files, mapped.
+struct Snapshot {
+  Manifest manifest;
+  TensorMap residents;
+  TensorMap state;
+};
+
+// Checks every byte, and that the manifest's entries fit the tensors.
+Result<Snapshot> ReadSnapshot(const Path& folder);
 
 }  // namespace lossd::server
 

@@ -1,21 +1,40 @@
 #include "server/devices/memory_budget.h"
 
+#include <atomic>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
 
 namespace lossd::server {
+namespace {
+
+thread_local Claimant current_claimant;
+
+}  // namespace
+
+Claimant Claimant::New(const void* job) {
+  static std::atomic<uint64_t> requests = 0;
+  return {++requests, job};
+}
+
+ActingFor::ActingFor(const Claimant& claimant)
+    : before_(std::exchange(current_claimant, claimant)) {}
+
+ActingFor::~ActingFor() { current_claimant = before_; }
 
 Reservation& Reservation::operator=(Reservation&& other) noexcept {
   std::swap(budget_, other.budget_);
   std::swap(bytes_, other.bytes_);
   std::swap(resident_, other.resident_);
+  std::swap(request_, other.request_);
   return *this;
 }
 
 Reservation::~Reservation() {
-  if (budget_ != nullptr) budget_->Adjust(-bytes_, resident_ ? -bytes_ : 0);
+  if (budget_ == nullptr) return;
+  const std::lock_guard lock(budget_->mutex_);
+  budget_->Count(*this, -1);
 }
 
 Reservation Reservation::Split(int64_t bytes) {
@@ -23,36 +42,34 @@ Reservation Reservation::Split(int64_t bytes) {
   part.budget_ = budget_;
   part.bytes_ = bytes;
   part.resident_ = resident_;
+  part.request_ = request_;
   bytes_ -= bytes;
   return part;
 }
 
-void Reservation::MarkResident() {
-  if (!std::exchange(resident_, true)) budget_->Adjust(0, bytes_);
+void Reservation::MarkResident(bool resident) {
+  const std::lock_guard lock(budget_->mutex_);
+  budget_->Count(*this, -1);
+  resident_ = resident;
+  request_ = 0;
+  budget_->Count(*this, 1);
 }
 
 Result<Reservation> MemoryBudget::Reserve(int64_t bytes) {
+  std::unique_lock lock(mutex_);
+  if (bytes <= usage_.limit - usage_.used) return Take(bytes);
+  const int64_t lacking = bytes + OwnBytes() - (usage_.limit - usage_.resident);
+  if (lacking <= 0) return Refusal(bytes, /*can_wait=*/true);
+  lock.unlock();
+  const bool can_wait = relief_ && relief_(lacking, current_claimant.job);
+  lock.lock();
+  if (bytes <= usage_.limit - usage_.used) return Take(bytes);
+  return Refusal(bytes, can_wait);
+}
+
+Reservation MemoryBudget::Overdraw(int64_t bytes) {
   const std::lock_guard lock(mutex_);
-  if (bytes <= usage_.limit - usage_.used) {
-    usage_.used += bytes;
-    Reservation reservation;
-    reservation.budget_ = shared_from_this();
-    reservation.bytes_ = bytes;
-    return reservation;
-  }
-  const bool can_wait = bytes <= usage_.limit - usage_.resident;
-  const int64_t held = can_wait ? usage_.used : usage_.resident;
-  return Violation{
-      .reason = can_wait ? reason::kOverloaded : reason::kOutOfMemory,
-      .message = absl::StrCat("the request needs ", bytes >= kTooLarge ? "over " : "",
-                              FormatBytes(bytes), " on ", device_, ", where ",
-                              can_wait ? "residents and other requests" : "residents", " hold ",
-                              FormatBytes(held), " of ", FormatBytes(usage_.limit), "."),
-      .expected = absl::StrCat("at most ", usage_.limit - held, " bytes"),
-      .actual = absl::StrCat(bytes, " bytes"),
-      .fix = can_wait
-                 ? "try again shortly."
-                 : "send less at once, delete residents, or raise the server's --memory_limit."};
+  return Take(bytes);
 }
 
 MemoryBudget::Usage MemoryBudget::usage() const {
@@ -60,10 +77,40 @@ MemoryBudget::Usage MemoryBudget::usage() const {
   return usage_;
 }
 
-void MemoryBudget::Adjust(int64_t used, int64_t resident) {
-  const std::lock_guard lock(mutex_);
-  usage_.used += used;
-  usage_.resident += resident;
+Reservation MemoryBudget::Take(int64_t bytes) {
+  Reservation reservation;
+  reservation.budget_ = shared_from_this();
+  reservation.bytes_ = bytes;
+  reservation.request_ = current_claimant.request;
+  Count(reservation, 1);
+  return reservation;
+}
+
+void MemoryBudget::Count(const Reservation& reservation, int sign) {
+  const int64_t bytes = sign * reservation.bytes_;
+  usage_.used += bytes;
+  if (reservation.resident_) usage_.resident += bytes;
+  if (reservation.request_ != 0 && bytes != 0 && (claimed_[reservation.request_] += bytes) == 0)
+    claimed_.erase(reservation.request_);
+}
+
+int64_t MemoryBudget::OwnBytes() const {
+  const auto own = claimed_.find(current_claimant.request);
+  return own == claimed_.end() ? 0 : own->second;
+}
+
+Violation MemoryBudget::Refusal(int64_t bytes, bool can_wait) const {
+  const int64_t needed = bytes + OwnBytes();
+  const int64_t held = can_wait ? usage_.used - OwnBytes() : usage_.resident;
+  return {.reason = can_wait ? reason::kOverloaded : reason::kOutOfMemory,
+          .message = absl::StrCat("the request needs ", bytes >= kTooLarge ? "over " : "",
+                                  FormatBytes(needed), " on ", device_, ", where ",
+                                  can_wait ? "residents and other requests" : "residents", " hold ",
+                                  FormatBytes(held), " of ", FormatBytes(usage_.limit), "."),
+          .expected = absl::StrCat("at most ", usage_.limit - held, " bytes"),
+          .actual = absl::StrCat(needed, " bytes"),
+          .fix = can_wait ? "try again shortly, or raise the client's timeout."
+                          : absl::StrCat("send less at once; or ", kFreeMemoryFix)};
 }
 
 }  // namespace lossd::server

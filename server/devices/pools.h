@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,6 +37,10 @@ class Pools {
   const Pool& default_pool() const { return pools_.front(); }
   const Pool& all() const { return pools_.back(); }
 
+  // The GPUs that it should have had too. Set them before the pools are shared.
+  const std::set<std::string>& missing() const { return missing_; }
+  void AddMissing(const std::string& name) { missing_.insert(name); }
+
   // Both give null for an empty name. An unknown device is blamed on the argument `field`.
   Result<Device*> FindDevice(std::string_view name, std::string_view field) const;
   Result<const Pool*> FindPool(std::string_view name) const;
@@ -45,6 +50,7 @@ class Pools {
 
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<Pool> pools_;
+  std::set<std::string> missing_;
 };
 
 std::vector<std::string> NamesOf(const std::vector<Device*>& devices);

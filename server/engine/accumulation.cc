@@ -6,6 +6,7 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/engine/tensor_checks.h"
+#include "server/store/memory_errors.h"
 
 namespace lossd::server {
 namespace {
@@ -71,7 +72,10 @@ Status Accumulate(CheckedCall& call, Gradients& gradients, Stream& stream) {
                      TakeResult(call, Role::kAccumulatedRows, name), parameter.shape));
     Gradient& sum = gradients.at(parameter.incarnation);
     Result<Gradient> added = Add(sum, std::move(latest), parameter.shape, stream);
-    if (!added.ok()) return Blaming(std::move(added).error(), name);
+    if (!added.ok()) {
+      return ForPart(Blaming(std::move(added).error(), name), MemoryPart::kGradient,
+                     DescribeResident(parameter.name, parameter.origin));
+    }
     sum = *std::move(added);
   }
   return Ok{};

@@ -7,6 +7,7 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/engine/shared_tensors.h"
+#include "server/store/memory_errors.h"
 
 namespace lossd::server {
 namespace {
@@ -84,6 +85,12 @@ Error Refusal(Error refused, const std::vector<Need>& needs) {
     const Program::WorkspaceCause& cause = largest.call->workspace_cause;
     violation.arguments = {largest.name.empty() ? cause.argument : largest.name};
     if (largest.name.empty()) violation.fix = absl::StrCat(cause.fix, "; or ", violation.fix);
+  }
+  const std::vector<std::string>& trained = largest.call->bound.accumulated;
+  if (std::ranges::find(trained, largest.name) != trained.end()) {
+    const Resident& parameter = FindNamed(largest.call->arguments, largest.name)->resident->info;
+    refused = ForPart(std::move(refused), MemoryPart::kGradient,
+                      DescribeResident(parameter.name, parameter.origin));
   }
   Error error;
   largest.call->Report(std::move(refused.violations), error);

@@ -94,7 +94,7 @@ bool AddArgument(const Engine& engine, const Call& call, const Argument& argumen
   CheckedArgument& added = checked.arguments.emplace_back();
   added.name = Clip(name);
   added.origin = Clip(argument.origin, kOriginBytes);
-  const bool resolved = Collect(Resolve(engine.store, argument, added), violations);
+  const bool resolved = Collect(Resolve(engine.store(), argument, added), violations);
   Collect(Pin(engine.pools, call, argument, added), violations);
   if (added.origin.empty()) added.origin = "call argument";
   return resolved;
@@ -183,7 +183,7 @@ void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& ch
   CheckGradientFields(call, violations);
   const Result<Device*> device = engine.pools.FindDevice(call.device, "device");
   if (Collect(device, violations)) checked.named_device = *device;
-  if (call.keep) Collect(engine.store.CheckNaming(*call.keep), violations);
+  if (call.keep) Collect(engine.store().CheckNaming(*call.keep), violations);
 }
 
 }  // namespace

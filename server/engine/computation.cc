@@ -25,7 +25,7 @@ struct Running {
   std::vector<CheckedCall> calls;
   Cancellation cancellation;
   Computation::Done done;
-  Clock::time_point arrived;
+  Computation::Arrival arrival;
   Clock::time_point received = Clock::now();
   Access::Grant grant;
   Gradients gradients;
@@ -34,13 +34,15 @@ struct Running {
 };
 
 // A step or a write may have come since the argument was admitted.
-Status Refresh(const Store& store, const CheckedCall& call, CheckedArgument& argument) {
+Status Refresh(const Running& running, const CheckedCall& call, CheckedArgument& argument) {
+  const Store& store = running.engine.store();
   const StoredPtr admitted = argument.resident;
   const Result<StoredPtr> now = store.Find(
       {admitted->info.name, admitted->info.incarnation, argument.pinned_version}, argument.name);
   if (!now.ok()) {
-    // A call keeps a frozen resident that has been deleted.
-    const bool can_go_on = !argument.IsTrained() && now.error().reason() != reason::kStaleVersion;
+    // A call keeps a frozen resident that has been deleted, unless a restore has had its memory.
+    const bool can_go_on = !argument.IsTrained() && now.error().reason() != reason::kStaleVersion &&
+                           store.restores() == running.arrival.restores;
     return can_go_on ? Status(Ok{}) : now.error();
   }
   if ((*now)->info.version == admitted->info.version) return Ok{};
@@ -63,31 +65,34 @@ Status Begin(Running& running) {
   for (CheckedCall& call : running.calls) {
     for (CheckedArgument& argument : call.arguments) {
       if (argument.resident == nullptr) continue;
-      const Status fresh = Refresh(running.engine.store, call, argument);
+      const Status fresh = Refresh(running, call, argument);
       if (!fresh.ok()) call.Report(fresh.error().violations, error);
     }
   }
   if (!error.violations.empty()) return error;
   if (!running.ticket) return Ok{};
-  LOSSD_ASSIGN_OR_RETURN(running.gradients, running.engine.trainer.GradientsOf(*running.ticket));
+  LOSSD_ASSIGN_OR_RETURN(running.gradients, running.engine.trainer().GradientsOf(*running.ticket));
   for (const CheckedCall& call : running.calls) AddEntries(call, running.gradients);
   return Ok{};
 }
 
 Result<CallResult> RunCall(Running& running, CheckedCall& call, const DeviceTurn& turn) {
   LOSSD_ASSIGN_OR_RETURN(Stream & stream, turn);
+  const ActingFor acting(running.arrival.claimant);
   LOSSD_ASSIGN_OR_RETURN(CallResult result, Execute(call, running.cancellation, stream));
   LOSSD_RETURN_IF_ERROR(Accumulate(call, running.gradients, stream));
   return result;
 }
 
 void Report(const Running& running, const CheckedCall& call, Clock::time_point started) {
+  const Seconds queued = started - running.received;
+  const Seconds computing = Clock::now() - started;
+  running.engine.job->times().Add(*call.device, queued, computing);
   if (running.engine.observer == nullptr) return;
   const Result<CallResult>& outcome = running.outcomes[call.index];
   running.engine.observer->Observe({call.bound.op->name, call.device->name(), call.pool->name,
                                     outcome.ok() ? "OK" : outcome.error().reason(),
-                                    running.received - running.arrived, started - running.received,
-                                    Clock::now() - started});
+                                    running.received - running.arrival.time, queued, computing});
 }
 
 // Takes the calls, so that their memory is free by the time that the client hears back.
@@ -114,11 +119,11 @@ Result<std::vector<CallResult>> Conclude(Running& running) {
   LOSSD_RETURN_IF_ERROR(running.cancellation.Check());
   if (running.ticket) {
     LOSSD_RETURN_IF_ERROR(
-        running.engine.trainer.SetGradients(*running.ticket, std::move(gradients)));
+        running.engine.trainer().SetGradients(*running.ticket, std::move(gradients)));
     return results;
   }
   LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> kept,
-                         running.engine.store.Insert(std::move(to_keep)));
+                         running.engine.store().Insert(std::move(to_keep)));
   auto next = kept.begin();
   for (const CheckedCall& call : calls) {
     if (call.keep) results[call.index].kept = (*next++)->info;
@@ -172,7 +177,8 @@ void Start(const std::shared_ptr<Running>& running, Result<Access::Grant> grant)
 }  // namespace
 
 Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequest& request) {
-  const Clock::time_point arrived = Clock::now();
+  const Arrival arrival = {Clock::now(), engine.store().restores(), engine.NewClaimant()};
+  const ActingFor acting(arrival.claimant);
   if (request.calls.empty()) {
     return Violation{.reason = reason::kMissingArgument,
                      .arguments = {"calls"},
@@ -183,7 +189,7 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
     return TooMany("calls", "entries", request.calls.size(), kMaxCalls, "send several requests.");
   }
   // Before the calls, so that a trainer whose group is gone is told that.
-  if (request.ticket) LOSSD_RETURN_IF_ERROR(engine.trainer.GradientsOf(*request.ticket));
+  if (request.ticket) LOSSD_RETURN_IF_ERROR(engine.trainer().GradientsOf(*request.ticket));
   Error error;
   const Result<const Pool*> pool = engine.pools.FindPool(request.pool);
   const Result<Device*> default_device =
@@ -201,7 +207,7 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
   LOSSD_RETURN_IF_ERROR(CheckQueues(calls, engine.max_queued_calls));
   PlaceResults(request.result_region, calls);
   LOSSD_RETURN_IF_ERROR(Admit(calls, request.max_result_bytes));
-  return Computation(engine, std::move(calls), request.ticket, arrived);
+  return Computation(engine, std::move(calls), request.ticket, arrival);
 }
 
 std::vector<Upload> Computation::Uploads() const {
@@ -227,9 +233,9 @@ void Computation::Run(Cancellation cancellation, Done done) && {
   }
   const std::shared_ptr<Running> running(new Running{engine_, std::move(ticket_), std::move(calls_),
                                                      std::move(cancellation), std::move(done),
-                                                     arrived_});
-  engine_.store.access().Acquire(Access::Mode::kUse, std::move(residents), running->cancellation,
-                                 std::bind_front(Start, running));
+                                                     arrival_});
+  engine_.store().access().Acquire(Access::Mode::kUse, std::move(residents), running->cancellation,
+                                   std::bind_front(Start, running));
 }
 
 }  // namespace lossd::server

@@ -15,6 +15,13 @@ class Computation {
  public:
   using Done = absl::AnyInvocable<void(Result<std::vector<CallResult>>)>;
 
+  // How things stood when the request came.
+  struct Arrival {
+    std::chrono::steady_clock::time_point time;
+    int64_t restores = 0;
+    Claimant claimant;
+  };
+
   // Checks, places and admits. Never waits, and reports every fault of the first step that fails.
   static Result<Computation> Prepare(const Engine& engine, const ComputeRequest& request);
 
@@ -33,13 +40,16 @@ class Computation {
   void Run(Cancellation cancellation, Done done) &&;
 
  private:
-  Computation(const Engine& engine, std::vector<CheckedCall> calls, std::optional<Ticket> ticket,
-              std::chrono::steady_clock::time_point arrived)
-      : engine_(engine), ticket_(std::move(ticket)), arrived_(arrived), calls_(std::move(calls)) {}
+  Computation(Engine engine, std::vector<CheckedCall> calls, std::optional<Ticket> ticket,
+              const Arrival& arrival)
+      : engine_(std::move(engine)),
+        ticket_(std::move(ticket)),
+        arrival_(arrival),
+        calls_(std::move(calls)) {}
 
   Engine engine_;
   std::optional<Ticket> ticket_;
-  std::chrono::steady_clock::time_point arrived_;
+  Arrival arrival_;
   std::vector<CheckedCall> calls_;
 };
 

@@ -12,28 +12,6 @@
 namespace lossd::server {
 namespace {
 
-Result<Contents> Find(const Store& store, const Part& part, Access::Grant grant) {
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, store.Find(part.resident));
-  Contents contents = {stored->info, stored->Readable()};
-  if (!part.state.empty()) {
-    const auto found = stored->optimizer.tensors.find(part.state);
-    if (found == stored->optimizer.tensors.end()) {
-      return Violation{.reason = reason::kTensorNotFound,
-                       .arguments = {"state"},
-                       .message = absl::StrCat(Quote(stored->info.name), " has no optimizer state ",
-                                               Quote(part.state), "."),
-                       .fix = "ask GetTensor which it has; its first step makes them."};
-    }
-    contents.info.dtype = DType::kFloat32;
-    contents.info.shape = found->second.shape;
-    contents.buffer = found->second.buffer;
-  }
-  const auto held =
-      std::make_shared<std::pair<Access::Grant, BufferPtr>>(std::move(grant), contents.buffer);
-  contents.buffer = BufferPtr(held, held->second.get());
-  return contents;
-}
-
 // The type and shape that new values of `part` must have.
 Result<Operand> Expected(const Engine& engine, const Part& part, const Resident& resident) {
   LOSSD_RETURN_IF_ERROR(CheckWritable(resident, "overwritten"));
@@ -44,7 +22,7 @@ Result<Operand> Expected(const Engine& engine, const Part& part, const Resident&
                      .fix = "move it to one device, write it, and replicate it again."};
   }
   if (part.state.empty()) return Operand{Quote(resident.name), resident.dtype, resident.shape};
-  LOSSD_ASSIGN_OR_RETURN(const GroupState group, engine.trainer.StateOf(resident));
+  LOSSD_ASSIGN_OR_RETURN(const GroupState group, engine.trainer().StateOf(resident));
   LOSSD_ASSIGN_OR_RETURN(Shape shape, group.optimizer->StateShape(resident, part.state));
   return Operand{absl::StrCat(Quote(part.state), " of ", Quote(resident.name)), DType::kFloat32,
                  std::move(shape)};
@@ -65,7 +43,7 @@ Result<bool> HaveEqualBytes(const BufferPtr& a, const BufferPtr& b) {
 }
 
 Result<Resident> Replace(const Engine& engine, const Part& part, BufferPtr values) {
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr before, engine.store.Find(part.resident));
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr before, engine.store().Find(part.resident));
   // It may have moved, or changed its group, while the values were on their way.
   LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, before->info));
   if (ByteCount(expected.dtype, expected.shape) != values->size()) {
@@ -89,25 +67,16 @@ Result<Resident> Replace(const Engine& engine, const Part& part, BufferPtr value
     }
     return Ok{};
   };
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr after, engine.store.Change(before->info.ref(), replace));
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr after, engine.store().Change(before->info.ref(), replace));
   return after->info;
 }
 
 }  // namespace
 
-void Read(const Engine& engine, Part part, absl::AnyInvocable<void(Result<Contents>)> done) {
-  const std::vector<std::string> names = {part.resident.name};
-  engine.store.access().Acquire(
-      Access::Mode::kHoldStill, names,
-      [engine, part = std::move(part), done = std::move(done)](Access::Grant grant) mutable {
-        done(Find(engine.store, part, std::move(grant)));
-      });
-}
-
 Result<BufferPtr> PrepareOverwrite(const Engine& engine, const Part& part,
                                    const InlineTensor& tensor) {
   LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store.Find(part.resident));
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store().Find(part.resident));
   LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, stored->info));
   if (tensor.dtype != expected.dtype || tensor.shape != expected.shape) {
     const std::string wanted = FormatType(expected.dtype, expected.shape);
@@ -122,9 +91,12 @@ Result<BufferPtr> PrepareOverwrite(const Engine& engine, const Part& part,
         .fix = "give values of that type and shape."};
   }
   Device& device = *stored->replicas[0]->device;
-  Result<BufferPtr> buffer = device.ReserveAndAllocate(ByteCount(tensor.dtype, tensor.shape));
-  if (!buffer.ok()) return Blaming(std::move(buffer).error(), "tensor");
-  LOSSD_RETURN_IF_ERROR(device.Upload(tensor.bytes, **buffer, 0));
+  const ActingFor acting(engine.NewClaimant());
+  LOSSD_ASSIGN_OR_RETURN(
+      BufferPtr buffer,
+      AllocatePart(device, ByteCount(tensor.dtype, tensor.shape), stored->info,
+                   part.state.empty() ? MemoryPart::kWeights : MemoryPart::kState, "tensor"));
+  LOSSD_RETURN_IF_ERROR(device.Upload(tensor.bytes, *buffer, 0));
   return buffer;
 }
 
@@ -148,7 +120,7 @@ void Overwrite(const Engine& engine, Part part, BufferPtr values, const Cancella
     };
     device->SubmitUnlessCancelled(cancellation, std::move(take_turn));
   };
-  engine.store.access().Acquire(Access::Mode::kChange, names, cancellation, std::move(start));
+  engine.store().access().Acquire(Access::Mode::kChange, names, cancellation, std::move(start));
 }
 
 }  // namespace lossd::server

@@ -1,4 +1,4 @@
-// The requests that read and overwrite the values of a resident, or of its optimizer state.
+// The requests that overwrite the values of a resident, or of its optimizer state.
 
 #ifndef LOSSD_SERVER_ENGINE_CONTENTS_H_
 #define LOSSD_SERVER_ENGINE_CONTENTS_H_
@@ -12,14 +12,6 @@ struct Part {
   ResidentRef resident;
   std::string state;
 };
-
-struct Contents {
-  Resident info;     // With the part's type and shape.
-  BufferPtr buffer;  // Steps wait until every copy of this pointer is gone.
-};
-
-// `done` runs before this returns, or on the thread that ends a step.
-void Read(const Engine& engine, Part part, absl::AnyInvocable<void(Result<Contents>)> done);
 
 // Checks and admits new values, and uploads their inline bytes. If they are streamed, the caller
 // fills the buffer before Overwrite.

@@ -11,12 +11,9 @@
 #include "common/side_socket.h"
 #include "lossd/types.h"
 #include "server/devices/pools.h"
-#include "server/store/store.h"
-#include "server/training/trainer.h"
+#include "server/jobs/jobs.h"
 
 namespace lossd::server {
-
-using Seconds = std::chrono::duration<double>;
 
 // A call that has left a device's queue.
 struct CallRecord {
@@ -40,9 +37,12 @@ inline constexpr int kDefaultMaxQueuedCalls = 1024;
 
 // What a request is served from.
 struct Engine {
+  Store& store() const { return job->store(); }
+  Trainer& trainer() const { return job->trainer(); }
+  Claimant NewClaimant() const { return Claimant::New(&store()); }
+
   const Pools& pools;
-  Store& store;
-  Trainer& trainer;
+  JobPtr job;
   int max_queued_calls = kDefaultMaxQueuedCalls;  // For each device.
   CallObserver* observer = nullptr;
 };

@@ -42,18 +42,14 @@ void Start(const Engine& engine, Result<Task> prepared, const Cancellation& canc
   device->SubmitUnlessCancelled(cancellation, std::move(take_turn));
 }
 
-Result<BufferPtr> Allocate(Device& device, int64_t bytes, const std::string& blamed) {
-  Result<BufferPtr> buffer = device.ReserveAndAllocate(bytes);
-  if (buffer.ok()) return buffer;
-  return Blaming(std::move(buffer).error(), blamed);
-}
-
 Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement& placement,
                         const std::string& blamed) {
-  LOSSD_RETURN_IF_ERROR(engine.store.CheckNaming(tensor.naming));
+  LOSSD_RETURN_IF_ERROR(engine.store().CheckNaming(tensor.naming));
   LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, placement));
-  LOSSD_ASSIGN_OR_RETURN(tensor.buffer,
-                         Allocate(*device, ByteCount(tensor.dtype, tensor.shape), blamed));
+  const ActingFor acting(engine.NewClaimant());
+  const Resident described = {.name = tensor.naming.name, .origin = tensor.naming.origin};
+  LOSSD_ASSIGN_OR_RETURN(tensor.buffer, AllocatePart(*device, ByteCount(tensor.dtype, tensor.shape),
+                                                     described, MemoryPart::kWeights, blamed));
   return tensor;
 }
 
@@ -83,23 +79,26 @@ Violation InTraining(const Resident& resident) {
 // Leaves the resident on each of `devices`, and nowhere else if it `moves`. It must be held still.
 Result<Task> PrepareCopies(const Engine& engine, const ResidentRef& ref,
                            const std::vector<Device*>& devices, bool moves) {
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store.Find(ref));
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store().Find(ref));
   if (!moves && !source->info.group.empty()) return InTraining(source->info);
   std::vector<std::pair<BufferPtr, BufferPtr>> copies;  // From, and to.
-  const auto copy = [&](const BufferPtr& from, Device* device) -> Result<BufferPtr> {
+  const ActingFor acting(engine.NewClaimant());
+  const auto copy = [&](const BufferPtr& from, Device* device,
+                        MemoryPart part) -> Result<BufferPtr> {
     if (from->device == device) return from;
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr to, Allocate(*device, from->size(), "name"));
+    LOSSD_ASSIGN_OR_RETURN(BufferPtr to,
+                           AllocatePart(*device, from->size(), source->info, part, "name"));
     return copies.emplace_back(from, std::move(to)).second;
   };
   std::vector<BufferPtr> replicas;
   for (Device* device : devices) {
     const BufferPtr there = source->On(device);
     LOSSD_ASSIGN_OR_RETURN(replicas.emplace_back(),
-                           copy(there ? there : source->Readable(), device));
+                           copy(there ? there : source->Readable(), device, MemoryPart::kWeights));
   }
   OptimizerState state = source->optimizer;
   for (auto& [name, tensor] : state.tensors) {
-    LOSSD_ASSIGN_OR_RETURN(tensor.buffer, copy(tensor.buffer, devices.front()));
+    LOSSD_ASSIGN_OR_RETURN(tensor.buffer, copy(tensor.buffer, devices.front(), MemoryPart::kState));
   }
 
   const auto fill = [copies](Stream& /*stream*/) -> Status {
@@ -116,7 +115,8 @@ Result<Task> PrepareCopies(const Engine& engine, const ResidentRef& ref,
   };
   const auto commit = [=]() -> Result<Resident> {
     // By incarnation, in case another tensor took the name during the copy.
-    LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store.Change(source->info.ref(), change));
+    LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored,
+                           engine.store().Change(source->info.ref(), change));
     return stored->info;
   };
   return Task{devices.front(), fill, commit};
@@ -135,7 +135,7 @@ void StartHeldStill(const Engine& engine, const std::string& name,
             done(std::move(result));
           });
   };
-  engine.store.access().Acquire(Access::Mode::kHoldStill, {name}, cancellation, std::move(start));
+  engine.store().access().Acquire(Access::Mode::kHoldStill, {name}, cancellation, std::move(start));
 }
 
 Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Placement& to) {
@@ -160,6 +160,14 @@ Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
 
 }  // namespace
 
+Result<BufferPtr> AllocatePart(Device& device, int64_t bytes, const Resident& resident,
+                               MemoryPart part, const std::string& blamed) {
+  Result<BufferPtr> buffer = device.ReserveAndAllocate(bytes);
+  if (buffer.ok()) return buffer;
+  return ForPart(Blaming(std::move(buffer).error(), blamed), part,
+                 DescribeResident(resident.name, resident.origin));
+}
+
 Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const Placement& placement,
                              const InlineTensor& tensor) {
   LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
@@ -171,7 +179,7 @@ Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const P
 
 Result<Resident> Commit(const Engine& engine, NewTensor tensor) {
   LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> stored,
-                         engine.store.Insert({std::move(tensor)}));
+                         engine.store().Insert({std::move(tensor)}));
   return stored.front()->info;
 }
 

@@ -7,8 +7,13 @@
 
 #include "absl/functional/any_invocable.h"
 #include "server/engine/request.h"
+#include "server/store/memory_errors.h"
 
 namespace lossd::server {
+
+// A refusal names the resident and the part, and blames the argument `blamed`.
+Result<BufferPtr> AllocatePart(Device& device, int64_t bytes, const Resident& resident,
+                               MemoryPart part, const std::string& blamed);
 
 // Checks, places and admits a new tensor, and uploads its inline bytes. If it is streamed, the
 // caller fills its buffer before Commit.

@@ -3,8 +3,8 @@
 #define CPPHTTPLIB_LISTEN_BACKLOG 128
 #include <httplib.h>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "common/address.h"
 #include "common/descriptor.h"
 #include "common/text.h"
 
@@ -29,15 +29,10 @@ class ImpatientServer final : public httplib::Server {
 
 // Returns the port, or a negative number.
 int Bind(httplib::Server& server, const std::string& address) {
-  const size_t colon = address.rfind(':');
-  uint32_t port = 0;
-  if (colon == 0 || colon == std::string::npos ||
-      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port > UINT16_MAX)
-    return -1;
-  std::string host = address.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  if (port == 0) return server.bind_to_any_port(host, AI_NUMERICHOST);
-  return server.bind_to_port(host, port, AI_NUMERICHOST) ? static_cast<int>(port) : -1;
+  const std::optional<HostAndPort> parts = SplitAddress(address);
+  if (!parts) return -1;
+  if (parts->port == 0) return server.bind_to_any_port(parts->host, AI_NUMERICHOST);
+  return server.bind_to_port(parts->host, parts->port, AI_NUMERICHOST) ? parts->port : -1;
 }
 
 }  // namespace

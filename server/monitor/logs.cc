@@ -1,8 +1,12 @@
 #include "server/monitor/logs.h"
 
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <poll.h>
+#include <spdlog/sinks/base_sink.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
+#include <climits>
+#include <mutex>
 #include <nlohmann/json.hpp>
 
 #include "absl/log/globals.h"
@@ -60,6 +64,28 @@ class Formatter final : public spdlog::formatter {
   const bool is_json_;
 };
 
+// Standard error. A reader that has stopped, as a pager does, costs lines and not a checkpoint.
+class ImpatientSink final : public spdlog::sinks::base_sink<std::mutex> {
+  void sink_it_(const spdlog::details::log_msg& record) override {
+    constexpr int kPatienceMilliseconds = 2000;
+    spdlog::memory_buf_t line;
+    formatter_->format(record, line);
+    for (std::string_view rest(line.data(), line.size()); !rest.empty();) {
+      pollfd output = {STDERR_FILENO, POLLOUT};
+      is_stuck_ = poll(&output, 1, is_stuck_ ? 0 : kPatienceMilliseconds) == 0;
+      const ssize_t written =
+          is_stuck_ ? -1
+                    : write(STDERR_FILENO, rest.data(), std::min<size_t>(rest.size(), PIPE_BUF));
+      if (written < 0) return;
+      rest.remove_prefix(written);
+    }
+  }
+
+  void flush_() override {}
+
+  bool is_stuck_ = false;
+};
+
 // gRPC and Protobuf log through Abseil, and may quote what a client sent.
 class LibrarySink final : public absl::LogSink {
  public:
@@ -73,7 +99,7 @@ class LibrarySink final : public absl::LogSink {
 }  // namespace
 
 Status StartLogs(const std::string& format, const std::string& level) {
-  const auto logger = spdlog::stderr_color_mt("lossd", spdlog::color_mode::never);
+  const auto logger = spdlog::create<ImpatientSink>("lossd");
   spdlog::set_default_logger(logger);
   spdlog::register_logger(logger->clone(kRequestLogger));
   spdlog::set_formatter(std::make_unique<Formatter>(format == "json"));
@@ -96,11 +122,9 @@ void LogRequest(const RequestRecord& request) {
   if (!spdlog::should_log(level)) return;
   const std::shared_ptr<spdlog::logger> logger = spdlog::get(kRequestLogger);
   if (logger == nullptr) return;
-  Json fields = {{"request_id", request.id},
-                 {"method", request.method},
-                 {"peer", request.peer},
-                 {"reason", request.reason},
-                 {"seconds", request.seconds}};
+  Json fields = {{"request_id", request.id}, {"method", request.method},
+                 {"job", request.job},       {"peer", request.peer},
+                 {"reason", request.reason}, {"seconds", request.seconds}};
   if (!request.error.empty()) fields["error"] = request.error;
   logger->log(level, "{}", Dump(fields));
 }

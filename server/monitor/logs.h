@@ -15,6 +15,7 @@ Status StartLogs(const std::string& format, const std::string& level);
 struct RequestRecord {
   std::string id;
   std::string method;
+  std::string job;
   std::string peer;
   std::string reason;  // "OK" is logged only at "debug".
   std::string error;

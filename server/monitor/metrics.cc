@@ -41,13 +41,51 @@ std::vector<prometheus::MetricFamily> ReadDevices(const Pools& pools, const Repl
         buffers.limit);
     set("lossd_buffer_used_bytes", "What is reserved of it.", buffers.used);
   }
+  auto& missing =
+      Declare<prometheus::Gauge>(now, "lossd_device_missing", "1 for a GPU that it should have.");
+  for (const Device* device : pools.all().devices) missing.Add({{"device", device->name()}});
+  for (const std::string& name : pools.missing()) missing.Add({{"device", name}}).Set(1);
+  return now.Collect();
+}
+
+std::vector<prometheus::MetricFamily> ReadJobs(Jobs& jobs) {
+  constexpr int kMostNamed = 32;
+  prometheus::Registry now;
+  auto& bytes = Declare<prometheus::Gauge>(now, "lossd_job_memory_bytes", "What a job holds.");
+  auto& seconds =
+      Declare<prometheus::Counter>(now, "lossd_job_seconds_total", "Of a job's calls and steps.");
+  auto& clients = Declare<prometheus::Gauge>(now, "lossd_job_clients", "Those that hold a lease.");
+  auto& suspended = Declare<prometheus::Gauge>(now, "lossd_jobs_suspended",
+                                               "Jobs whose checkpoint could not be restored.")
+                        .Add({});
+  int named = 0;
+  for (const JobUsage& job : jobs.Usage()) {
+    // Prometheus gives every series a label "job" of its own.
+    std::pair<std::string, std::string> who = {"lossd_job", "(loaded)"};
+    if (!job.name.empty()) who.second = ++named <= kMostNamed ? job.name : "(other)";
+    clients.Add({who}).Increment(static_cast<double>(job.clients.size()));
+    if (!job.problem.empty()) suspended.Increment();
+    for (const JobUsage::OnDevice& row : job.devices) {
+      const auto hold = [&](const char* part, int64_t value) {
+        bytes.Add({who, {"device", row.device}, {"part", part}})
+            .Increment(static_cast<double>(value));
+      };
+      hold("weights", row.weight_bytes);
+      hold("state", row.state_bytes);
+      hold("gradients", row.gradient_bytes);
+      seconds.Add({who, {"device", row.device}, {"stage", "queue"}}).Increment(row.queue_seconds);
+      seconds.Add({who, {"device", row.device}, {"stage", "compute"}})
+          .Increment(row.compute_seconds);
+    }
+  }
   return now.Collect();
 }
 
 }  // namespace
 
-Metrics::Metrics(const Pools& pools, const ReplyBuffers& replies)
+Metrics::Metrics(const Pools& pools, Jobs& jobs, const ReplyBuffers& replies)
     : pools_(pools),
+      jobs_(jobs),
       replies_(replies),
       calls_(Declare<prometheus::Counter>(registry_, "lossd_calls_total",
                                           "Calls that reached a device.")),
@@ -87,7 +125,8 @@ void Metrics::ObserveRequest(const std::string& method, const std::string& reaso
 
 std::string Metrics::Text() const {
   const prometheus::TextSerializer text;
-  return text.Serialize(registry_.Collect()) + text.Serialize(ReadDevices(pools_, replies_));
+  return text.Serialize(registry_.Collect()) + text.Serialize(ReadDevices(pools_, replies_)) +
+         text.Serialize(ReadJobs(jobs_));
 }
 
 }  // namespace lossd::server

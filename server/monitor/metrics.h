@@ -10,10 +10,11 @@
 
 namespace lossd::server {
 
-// What docs/operations.md lists. No label comes from a client's own text. Thread-safe.
+// What docs/operations.md lists. Of a client's own text, only the names of a few jobs are labels.
+// Thread-safe.
 class Metrics final : public CallObserver {
  public:
-  Metrics(const Pools& pools, const ReplyBuffers& replies);
+  Metrics(const Pools& pools, Jobs& jobs, const ReplyBuffers& replies);
 
   void Observe(const CallRecord& call) override;
   // `sending` is the part of `total` since the reply's first message.
@@ -27,6 +28,7 @@ class Metrics final : public CallObserver {
 
  private:
   const Pools& pools_;
+  Jobs& jobs_;
   const ReplyBuffers& replies_;
   prometheus::Registry registry_;
   prometheus::Family<prometheus::Counter>& calls_;

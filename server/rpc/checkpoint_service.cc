@@ -1,64 +1,89 @@
-#include "server/rpc/checkpoint_service.h"
-
 #include "lossd/v1/service.grpc.pb.h"
 #include "proto/convert.h"
-#include "server/rpc/unary.h"
+#include "server/rpc/routes.h"
+#include "server/rpc/services.h"
 
 namespace lossd::server {
 namespace {
 
-Unary* LackFolder(Context* context) {
-  const Status lacking = Violation{.reason = reason::kInvalidOption,
-                                   .arguments = {"data_dir"},
-                                   .message = "this server keeps no checkpoints.",
-                                   .fix = "start it with --data_dir=FOLDER."};
-  return Finish(context->DefaultReactor(), lacking);
+Violation NoDataDir() {
+  return {.reason = reason::kInvalidOption,
+          .arguments = {"data_dir"},
+          .message = "this server keeps no checkpoints.",
+          .fix = "start it with --data_dir=FOLDER."};
 }
 
-class CheckpointService final : public v1::CheckpointService::CallbackService {
- public:
-  explicit CheckpointService(Checkpoints* checkpoints) : checkpoints_(checkpoints) {}
+// Else a good checkpoint would be replaced by older weights, under the name meant for newer ones.
+Status CheckSameBoot(const Store& store, const std::string& group) {
+  if (group.empty() || store.HasGiven(group)) return Ok{};
+  return Violation{.reason = reason::kStateLost,
+                   .arguments = {"name"},
+                   .message =
+                       "the server has restarted since this client last trained, so it may "
+                       "lack those steps. Nothing was saved.",
+                   .fix = "resume first: restore a checkpoint, or join the group again."};
+}
 
-  Unary* SaveCheckpoint(Context* context, const v1::SaveCheckpointRequest* request,
-                        v1::SaveCheckpointResponse* response) override {
-    if (checkpoints_ == nullptr) return LackFolder(context);
-    return AnswerLater(
-        [&](auto done) { checkpoints_->Save(request->name(), done); },
-        [=](const Checkpoint& saved) { *response->mutable_checkpoint() = ToProto(saved); });
-  }
+template <class Response>
+auto WithCheckpoint(UnaryOf<Response>& call) {
+  return call.Answerer([](const Checkpoint& checkpoint, Response& response) {
+    *response.mutable_checkpoint() = ToProto(checkpoint);
+  });
+}
 
-  Unary* RestoreCheckpoint(Context* context, const v1::RestoreCheckpointRequest* request,
-                           v1::RestoreCheckpointResponse* response) override {
-    if (checkpoints_ == nullptr) return LackFolder(context);
-    return AnswerLater(
-        [&](auto done) { checkpoints_->Restore(request->name(), done); },
-        [=](const Checkpoint& restored) { *response->mutable_checkpoint() = ToProto(restored); });
-  }
+void SaveCheckpoint(Checkpoints& checkpoints, const v1::SaveCheckpointRequest& request,
+                    UnaryOf<v1::SaveCheckpointResponse>& call) {
+  const Status is_same = CheckSameBoot(call.engine().store(), request.group());
+  if (!is_same.ok()) return call.Fail(is_same.error());
+  const SaveOptions options = {.waiting = call.cancellation(), .writing = call.cancellation()};
+  const auto save = [options, name = request.name()](JobCheckpoints& own) {
+    return own.Save(name, options);
+  };
+  checkpoints.Run(call.engine().job, call.cancellation(), save, WithCheckpoint(call));
+}
 
-  Unary* ListCheckpoints(Context* context, const v1::ListCheckpointsRequest* /*request*/,
-                         v1::ListCheckpointsResponse* response) override {
-    if (checkpoints_ == nullptr) return LackFolder(context);
-    return AnswerLater([&](auto done) { checkpoints_->List(done); },
-                       [=](const std::vector<Checkpoint>& all) {
-                         for (const Checkpoint& each : all)
-                           *response->add_checkpoints() = ToProto(each);
-                       });
-  }
+void RestoreCheckpoint(Checkpoints& checkpoints, const v1::RestoreCheckpointRequest& request,
+                       UnaryOf<v1::RestoreCheckpointResponse>& call) {
+  const auto restore = [request, cancellation = call.cancellation()](JobCheckpoints& own) {
+    return own.RollBack(request.name(), {request.lease(), request.force()}, cancellation);
+  };
+  checkpoints.Run(call.engine().job, call.cancellation(), restore, WithCheckpoint(call));
+}
 
-  Unary* DeleteCheckpoint(Context* context, const v1::DeleteCheckpointRequest* request,
-                          v1::DeleteCheckpointResponse* /*response*/) override {
-    if (checkpoints_ == nullptr) return LackFolder(context);
-    return AnswerLater([&](auto done) { checkpoints_->Delete(request->name(), done); });
-  }
+void ListCheckpoints(Checkpoints& checkpoints, const v1::ListCheckpointsRequest& /*request*/,
+                     UnaryOf<v1::ListCheckpointsResponse>& call) {
+  const auto encode = [](const std::vector<Checkpoint>& all, auto& response) {
+    for (const Checkpoint& each : all) *response.add_checkpoints() = ToProto(each);
+  };
+  checkpoints.List(call.engine().job->name(), call.Answerer(encode));
+}
 
- private:
-  Checkpoints* const checkpoints_;
-};
+void DeleteCheckpoint(Checkpoints& checkpoints, const v1::DeleteCheckpointRequest& request,
+                      UnaryOf<v1::DeleteCheckpointResponse>& call) {
+  const auto discard = [name = request.name()](JobCheckpoints& own) { return own.Discard(name); };
+  checkpoints.Run(call.engine().job, call.cancellation(), discard, call.Answerer());
+}
+
+template <class Request, class Response>
+void AddCheckpointing(Routes<v1::CheckpointService>& routes, const char* method,
+                      Checkpoints* checkpoints,
+                      void (*handle)(Checkpoints&, const Request&, UnaryOf<Response>&)) {
+  const auto serve = [=](const Request& request, UnaryOf<Response>& call) {
+    if (checkpoints == nullptr) return call.Fail({{NoDataDir()}});
+    handle(*checkpoints, request, call);
+  };
+  routes.AddUnary<Request, Response>(method, serve, Needs::kJob);
+}
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeCheckpointService(Checkpoints* checkpoints) {
-  return std::make_unique<CheckpointService>(checkpoints);
+ServicePtr MakeCheckpointService(const Backend& backend, Checkpoints* checkpoints) {
+  auto routes = std::make_unique<Routes<v1::CheckpointService>>(backend);
+  AddCheckpointing(*routes, "SaveCheckpoint", checkpoints, SaveCheckpoint);
+  AddCheckpointing(*routes, "RestoreCheckpoint", checkpoints, RestoreCheckpoint);
+  AddCheckpointing(*routes, "ListCheckpoints", checkpoints, ListCheckpoints);
+  AddCheckpointing(*routes, "DeleteCheckpoint", checkpoints, DeleteCheckpoint);
+  return routes;
 }
 
 }  // namespace lossd::server

@@ -19,6 +19,7 @@ struct Security {
   std::string certificate;
   std::string key;
   std::string client_authority;
+  bool own_user_only = false;  // And root. The address must be a local one.
 };
 
 // They refuse a call before any of its messages is read, on every service but health.

@@ -76,8 +76,10 @@ Ticket Decode(const v1::Ticket& ticket) {
 }
 
 JoinRequest Decode(const v1::JoinGroupRequest& request) {
-  JoinRequest join = {
-      .optimizer = request.optimizer(), .rank = request.rank(), .ranks = request.ranks()};
+  JoinRequest join = {.optimizer = request.optimizer(),
+                      .rank = request.rank(),
+                      .ranks = request.ranks(),
+                      .lease = request.lease()};
   for (const v1::ResidentRef& ref : request.parameters()) join.parameters.push_back(FromProto(ref));
   return join;
 }

@@ -119,6 +119,7 @@ v1::DescribeResponse Describe(const Pools& pools) {
     info.set_name(pool.name);
     Assign(info.mutable_devices(), NamesOf(pool.HealthyDevices()));
   }
+  for (const std::string& name : pools.missing()) response.add_missing_devices(name);
   for (const Op& op : AllOps()) DescribeOp(op, *response.add_ops());
   return response;
 }

@@ -13,13 +13,6 @@
 namespace lossd::server {
 namespace {
 
-template <class Request>
-Result<Request> ParseHeader(const grpc::ByteBuffer& bytes) {
-  Request request;
-  if (Parse(bytes, request) && request.has_header()) return request;
-  return BadFraming("the first message of the stream is not a header");
-}
-
 // A stream sends its `bytes` a chunk at a time.
 Result<Reservation> ReserveChunk(const ReplyBuffers& replies, const Device& device, int64_t bytes) {
   return replies.Reserve(device, std::min(bytes, kChunkBytes));
@@ -39,22 +32,23 @@ Result<Reply> PutReply(const Result<Resident>& resident) {
   return Reply{Serialize(response), {}};
 }
 
-Result<Reply> ReadReply(const ReplyBuffers& replies, Result<Contents> found) {
-  LOSSD_ASSIGN_OR_RETURN(Contents contents, std::move(found));
+Result<Reply> ReadReply(const ReplyBuffers& replies, Result<std::shared_ptr<Reading>> found) {
+  LOSSD_ASSIGN_OR_RETURN(std::shared_ptr<Reading> reading, std::move(found));
   LOSSD_ASSIGN_OR_RETURN(Reservation buffer,
-                         ReserveChunk(replies, *contents.buffer->device, contents.buffer->size()));
+                         ReserveChunk(replies, reading->device(), reading->size()));
   v1::ReadTensorResponse response;
-  *response.mutable_header() = ToProto(contents.info);
-  return Reply{Serialize(response), {std::move(contents.buffer)}, std::move(buffer)};
+  *response.mutable_header() = ToProto(reading->info());
+  return Reply{
+      .header = Serialize(response), .buffer = std::move(buffer), .reading = std::move(reading)};
 }
 
 }  // namespace
 
-Result<Exchange> OpenCompute(const Backend& backend, const grpc::ByteBuffer& bytes) {
-  LOSSD_ASSIGN_OR_RETURN(const auto request, ParseHeader<v1::ComputeStreamRequest>(bytes));
+Result<Exchange> OpenCompute(const Backend& backend, const Engine& engine,
+                             const v1::ComputeRequest& header) {
   LOSSD_ASSIGN_OR_RETURN(const ComputeRequest decoded,
-                         backend.regions.Decode(request.header(), Framing::kStream));
-  LOSSD_ASSIGN_OR_RETURN(Computation computation, Computation::Prepare(backend.engine, decoded));
+                         backend.regions.Decode(header, Framing::kStream));
+  LOSSD_ASSIGN_OR_RETURN(Computation computation, Computation::Prepare(engine, decoded));
   Exchange exchange = {.uploads = computation.Uploads()};
   LOSSD_ASSIGN_OR_RETURN(
       Reservation buffer,
@@ -70,11 +64,10 @@ Result<Exchange> OpenCompute(const Backend& backend, const grpc::ByteBuffer& byt
   return exchange;
 }
 
-Result<Exchange> OpenPut(const Engine& engine, const grpc::ByteBuffer& bytes) {
-  LOSSD_ASSIGN_OR_RETURN(const auto request, ParseHeader<v1::PutTensorStreamRequest>(bytes));
-  LOSSD_ASSIGN_OR_RETURN(Put put, Admit(engine, request.header(), Framing::kStream));
+Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorRequest& header) {
+  LOSSD_ASSIGN_OR_RETURN(Put put, Admit(engine, header, Framing::kStream));
   Exchange exchange;
-  if (request.header().tensor().streamed()) exchange.uploads = {{"tensor", put.buffer}};
+  if (header.tensor().streamed()) exchange.uploads = {{"tensor", put.buffer}};
   exchange.run = [commit = std::move(put.commit)](const Cancellation& cancellation,
                                                   Respond respond) mutable {
     commit(cancellation, [respond = std::move(respond)](const Result<Resident>& resident) mutable {
@@ -84,13 +77,15 @@ Result<Exchange> OpenPut(const Engine& engine, const grpc::ByteBuffer& bytes) {
   return exchange;
 }
 
-void StartRead(const Backend& backend, const grpc::ByteBuffer& bytes, Respond respond) {
-  v1::ReadTensorRequest request;
-  if (!Parse(bytes, request)) return respond(BadFraming("the message is not a ReadTensorRequest"));
-  Read(backend.engine, {FromProto(request.resident()), request.state()},
-       [&backend, respond = std::move(respond)](Result<Contents> contents) mutable {
-         respond(ReadReply(backend.replies, std::move(contents)));
-       });
+RawWriteReactor* ServeRead(const Backend& backend, Context& context, const Result<Engine>& engine,
+                           const v1::ReadTensorRequest& request) {
+  return SendReply(context, backend.stalls, [&](const Cancellation& cancellation, Respond respond) {
+    if (!engine.ok()) return respond(engine.error());
+    Reading::Start(*engine, {FromProto(request.resident()), request.state()}, cancellation,
+                   [&backend, respond = std::move(respond)](auto reading) mutable {
+                     respond(ReadReply(backend.replies, std::move(reading)));
+                   });
+  });
 }
 
 }  // namespace lossd::server

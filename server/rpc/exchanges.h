@@ -8,9 +8,11 @@
 
 namespace lossd::server {
 
-Result<Exchange> OpenCompute(const Backend& backend, const grpc::ByteBuffer& bytes);
-Result<Exchange> OpenPut(const Engine& engine, const grpc::ByteBuffer& bytes);
-void StartRead(const Backend& backend, const grpc::ByteBuffer& bytes, Respond respond);
+Result<Exchange> OpenCompute(const Backend& backend, const Engine& engine,
+                             const v1::ComputeRequest& header);
+Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorRequest& header);
+RawWriteReactor* ServeRead(const Backend& backend, Context& context, const Result<Engine>& engine,
+                           const v1::ReadTensorRequest& request);
 
 }  // namespace lossd::server
 

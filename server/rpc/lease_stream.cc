@@ -2,8 +2,9 @@
 
 #include <utility>
 
+#include "common/text.h"
+#include "proto/chunks.h"
 #include "server/rpc/status.h"
-#include "server/store/store.h"
 
 namespace lossd::server {
 namespace {
@@ -24,8 +25,10 @@ class RefusedLease final : public LeaseStreams::Reactor {
 
 class LeaseStreams::Stream final : public Reactor {
  public:
-  Stream(LeaseStreams& owner, std::string lease) : owner_(owner), lease_(std::move(lease)) {
-    owner_.leases_.Hold(lease_);
+  Stream(LeaseStreams& owner, JobPtr job, const v1::HoldLeaseRequest& request)
+      : owner_(owner), job_(std::move(job)), lease_(request.lease()) {
+    job_->leases().Hold(lease_,
+                        request.client().empty() ? "a client" : Clip(request.client(), 100));
     StartWrite(&response_);
   }
 
@@ -34,23 +37,26 @@ class LeaseStreams::Stream final : public Reactor {
   }
 
   void OnDone() override {
-    owner_.leases_.Drop(lease_);
+    job_->leases().Drop(lease_);
     delete this;
   }
 
  private:
   LeaseStreams& owner_;
+  const JobPtr job_;
   const std::string lease_;
-  const v1::HoldLeaseResponse response_;
+  const grpc::ByteBuffer response_ = Serialize(v1::HoldLeaseResponse());
 };
 
-LeaseStreams::Reactor* LeaseStreams::Open(const std::string& lease) {
-  if (const Status status = CheckLeaseId(lease); !status.ok()) {
+LeaseStreams::Reactor* LeaseStreams::Open(const Result<Engine>& engine,
+                                          const v1::HoldLeaseRequest& request) {
+  if (const Status status = engine.ok() ? CheckLeaseId(request.lease()) : engine.error();
+      !status.ok()) {
     return new RefusedLease(ToGrpcStatus(status.error()));
   }
   const std::lock_guard lock(mutex_);
   if (closed_) return new RefusedLease(ShuttingDown());
-  return *open_.insert(new Stream(*this, lease)).first;
+  return *open_.insert(new Stream(*this, engine->job, request)).first;
 }
 
 void LeaseStreams::Close() {

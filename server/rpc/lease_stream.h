@@ -1,6 +1,7 @@
 #ifndef LOSSD_SERVER_RPC_LEASE_STREAM_H_
 #define LOSSD_SERVER_RPC_LEASE_STREAM_H_
 
+#include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/server_callback.h>
 
 #include <mutex>
@@ -8,19 +9,17 @@
 #include <string>
 
 #include "lossd/v1/residents.pb.h"
-#include "server/store/leases.h"
+#include "server/engine/request.h"
 
 namespace lossd::server {
 
 // The open HoldLease calls. Thread-safe.
 class LeaseStreams {
  public:
-  using Reactor = grpc::ServerWriteReactor<v1::HoldLeaseResponse>;
+  using Reactor = grpc::ServerWriteReactor<grpc::ByteBuffer>;
 
-  explicit LeaseStreams(Leases& leases) : leases_(leases) {}
-
-  // Holds `lease` until the call ends. The reactor deletes itself.
-  Reactor* Open(const std::string& lease);
+  // Holds the lease until the call ends. The reactor deletes itself.
+  Reactor* Open(const Result<Engine>& engine, const v1::HoldLeaseRequest& request);
 
   // Ends every call, present and future, so that a shutdown need not wait for them.
   void Close();
@@ -31,7 +30,6 @@ class LeaseStreams {
   // Whoever removes a stream from `open_` finishes it.
   bool Remove(Stream* stream);
 
-  Leases& leases_;
   std::mutex mutex_;
   std::set<Stream*> open_;
   bool closed_ = false;

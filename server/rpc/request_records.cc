@@ -9,8 +9,10 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "common/text.h"
 #include "google/protobuf/descriptor.h"
 #include "server/monitor/logs.h"
+#include "server/rpc/backend.h"
 #include "server/rpc/status.h"
 
 namespace lossd::server {
@@ -60,8 +62,8 @@ class Recorder final : public grpc::experimental::Interceptor {
     const std::string reason = was_cancelled ? Cancellation::kReason : ReasonOf(status);
     const Seconds total = now - start_;
     metrics_.ObserveRequest(method_, reason, total, now - replying_since_.value_or(now));
-    LogRequest(
-        {id, method_, peer_, reason, was_cancelled ? "" : status.error_message(), total.count()});
+    LogRequest({id, method_, Clip(JobNameOf(context_), 100), peer_, reason,
+                was_cancelled ? "" : status.error_message(), total.count()});
   }
 
   const std::shared_ptr<void> presence_;

@@ -6,6 +6,8 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <atomic>
@@ -13,16 +15,15 @@
 #include <climits>
 #include <future>
 
-#include "absl/strings/numbers.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "common/address.h"
 #include "common/macros.h"
 #include "common/text.h"
-#include "server/rpc/checkpoint_service.h"
-#include "server/rpc/inference_service.h"
+#include "server/rpc/peer_owner.h"
 #include "server/rpc/region_port.h"
 #include "server/rpc/request_records.h"
-#include "server/rpc/service.h"
-#include "server/rpc/training_service.h"
+#include "server/rpc/services.h"
 
 namespace lossd::server {
 namespace {
@@ -63,41 +64,58 @@ void Configure(grpc::ServerBuilder& builder, const ListenOptions& options) {
 
 bool IsUnix(const std::string& address) { return address.starts_with("unix:"); }
 
-// gRPC would take a missing port for 443, and wrap a large one around.
-bool HasPort(const std::string& address) {
-  const size_t colon = address.rfind(':');
-  uint32_t port = 0;
-  return colon != std::string::npos && absl::SimpleAtoi(address.substr(colon + 1), &port) &&
-         port <= UINT16_MAX;
+// gRPC would take its place without a word.
+bool IsLiveSocket(const std::string& address) {
+  const std::optional<sockaddr_un> name = UnixSocketOf(address);
+  const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!name) return false;
+  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&*name), sizeof(*name)) == 0 ||
+         errno == EAGAIN || errno == EACCES;
 }
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(const Engine& engine, const ReplyBuffers& replies, Checkpoints* checkpoints,
-             StallWatch::Clock::duration stall_timeout)
-      : trainer_(engine.trainer),
-        stalls_(stall_timeout),
-        lease_streams_(engine.store.leases()),
-        services_{MakeService({engine, replies, regions_, stalls_}, lease_streams_),
-                  MakeTrainingService(engine.trainer), MakeCheckpointService(checkpoints),
-                  MakeInferenceService({engine, replies, regions_, stalls_}, ready_)} {}
+  GrpcServer(const Served& served, const ListenOptions& options)
+      : listen_(SplitAddress(options.address).value_or(HostAndPort())),
+        checks_peers_(options.security.own_user_only && !IsUnix(options.address)),
+        stalls_(options.stall_timeout),
+        backend_{served.pools,
+                 served.jobs,
+                 served.max_queued_calls,
+                 &served.metrics,
+                 served.replies,
+                 regions_,
+                 stalls_,
+                 std::bind_front(&GrpcServer::CheckPeer, this)},
+        services_{MakeLossdService(backend_, lease_streams_), MakeTrainingService(backend_),
+                  MakeCheckpointService(backend_, served.checkpoints),
+                  MakeJobService(backend_, served.checkpoints),
+                  MakeInferenceService(backend_, ready_)} {}
 
   ~GrpcServer() override {
-    if (server_ == nullptr) return;
-    ReportUnhealthy();
-    lease_streams_.Close();
-    region_port_.reset();  // Now, since a successor may take the address during the drain.
-    trainer_.Close();
-    const std::future<void> stopped = std::async(std::launch::async, [this] {
-      server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
-    });
+    while (server_ != nullptr && !Stop(kDrainTime)) {
+    }
+  }
+
+  bool Stop(std::chrono::milliseconds patience) override {
+    if (!stopped_.valid()) {
+      ReportUnhealthy();
+      lease_streams_.Close();
+      region_port_.reset();  // Now, since a successor may take the address during the drain.
+      backend_.jobs.Close();
+      stopped_ = std::async(std::launch::async, [this] {
+        server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+      });
+    }
     // gRPC would also wait for health watches, and for idle clients that do not answer its goodbye.
     bool was_idle = false;
-    while (stopped.wait_for(kLastWrites) == std::future_status::timeout) {
+    for (; patience.count() > 0; patience -= kLastWrites) {
+      if (stopped_.wait_for(kLastWrites) == std::future_status::ready) return true;
       const bool is_idle = presence_.use_count() == 1;
       if (is_idle && was_idle) grpc_server_cancel_all_calls(server_->c_server());
       was_idle = is_idle;
     }
+    return false;
   }
 
   bool Listen(const ListenOptions& options, Metrics& metrics) {
@@ -116,8 +134,11 @@ class GrpcServer final : public Server {
     for (const auto& service : services_) builder.RegisterService(service.get());
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return false;
-    for (const char* name : {"lossd.v1.LossdService", "lossd.v1.TrainingService",
-                             "lossd.v1.CheckpointService", "inference.GRPCInferenceService"})
+    port_ = port;
+    port_.notify_all();
+    for (const char* name :
+         {"lossd.v1.LossdService", "lossd.v1.TrainingService", "lossd.v1.CheckpointService",
+          "lossd.v1.JobService", "inference.GRPCInferenceService"})
       server_->GetHealthCheckService()->SetServingStatus(name, true);
     address_ =
         IsUnix(address) ? address : absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
@@ -138,34 +159,57 @@ class GrpcServer final : public Server {
   }
 
  private:
+  Status CheckPeer(const Context& context) {
+    if (!checks_peers_) return Ok{};
+    port_.wait(0);  // A request can come before gRPC has said which port it took.
+    return peer_owners_.CheckIsOurs(context.peer(), listen_.host, port_);
+  }
+
+  const HostAndPort listen_;
+  const bool checks_peers_;
+  std::atomic<int> port_ = 0;
+  PeerOwners peer_owners_;
   const std::shared_ptr<void> presence_ = std::make_shared<int>();  // Each open request shares it.
   std::atomic<bool> ready_ = true;
-  Trainer& trainer_;
   StallWatch stalls_;
   Regions regions_;
   std::unique_ptr<RegionPort> region_port_;
   LeaseStreams lease_streams_;
-  const std::unique_ptr<grpc::Service> services_[4];
+  const Backend backend_;
+  const ServicePtr services_[5];
   std::unique_ptr<grpc::Server> server_;
+  std::future<void> stopped_;
   std::string address_;
 };
 
+Violation CannotListen(const std::string& address, const std::string& why, const std::string& fix) {
+  return {.reason = reason::kInvalidOption,
+          .arguments = {"listen"},
+          .message = "cannot listen on " + Quote(address) + why + ".",
+          .fix = fix};
+}
+
 }  // namespace
 
-Result<std::unique_ptr<Server>> Server::Start(const Engine& engine, const ReplyBuffers& replies,
-                                              Checkpoints* checkpoints, Metrics& metrics,
-                                              const ListenOptions& options) {
+Result<std::unique_ptr<Server>> Server::Start(const Served& served, const ListenOptions& options) {
   const std::string& address = options.address;
-  auto server = std::make_unique<GrpcServer>(engine, replies, checkpoints, options.stall_timeout);
-  if ((IsUnix(address) || HasPort(address)) && server->Listen(options, metrics)) {
+  if (IsLiveSocket(address)) {
+    return CannotListen(address, ", since another server is listening there",
+                        "stop that one, or give --listen another path.");
+  }
+  // A unix socket's mode decides who may connect.
+  const mode_t usual_mask = umask(0077);
+  if (!options.security.own_user_only) umask(usual_mask);
+  const absl::Cleanup unmask = [usual_mask] { umask(usual_mask); };
+
+  auto server = std::make_unique<GrpcServer>(served, options);
+  // gRPC would take a missing port for 443, and wrap a large one around.
+  if ((IsUnix(address) || SplitAddress(address)) && server->Listen(options, served.metrics)) {
     if (options.shared_memory) LOSSD_RETURN_IF_ERROR(server->ShareMemory(options));
     return std::unique_ptr<Server>(std::move(server));
   }
-  return Violation{
-      .reason = reason::kInvalidOption,
-      .arguments = {"listen"},
-      .message = "cannot listen on " + Quote(address) + ".",
-      .fix = "give --listen a HOST:PORT of this machine that is free, or port 0 for any."};
+  return CannotListen(address, "",
+                      "give --listen a HOST:PORT of this machine that is free, or port 0 for any.");
 }
 
 }  // namespace lossd::server

@@ -30,14 +30,21 @@ struct ListenOptions {
   int64_t buffer_limit = 128 << 20;  // Half for arriving messages, and half for ReplyBuffers.
 };
 
-// Serves an engine over gRPC, with reflection and the standard health service. Destruction stops
-// it, after a wait for the calls that are running.
+// What a server serves. It keeps the references.
+struct Served {
+  const Pools& pools;
+  Jobs& jobs;
+  const ReplyBuffers& replies;
+  Metrics& metrics;
+  Checkpoints* checkpoints = nullptr;
+  int max_queued_calls = kDefaultMaxQueuedCalls;
+};
+
+// Serves over gRPC, with reflection and the standard health service. Destruction stops it, and
+// waits for that.
 class Server {
  public:
-  // `checkpoints` may be null.
-  static Result<std::unique_ptr<Server>> Start(const Engine& engine, const ReplyBuffers& replies,
-                                               Checkpoints* checkpoints, Metrics& metrics,
-                                               const ListenOptions& options);
+  static Result<std::unique_ptr<Server>> Start(const Served& served, const ListenOptions& options);
 
   virtual ~Server() = default;
 
@@ -46,6 +53,11 @@ class Server {
 
   // Health checks get NOT_SERVING from now on. Requests are still served.
   virtual void ReportUnhealthy() = 0;
+
+  // Takes no more requests, and cancels those that are open kDrainTime after the first call.
+  // Returns whether all have ended within `patience`. One whose client has stopped reading its
+  // socket, or whose device hangs, may never end.
+  virtual bool Stop(std::chrono::milliseconds patience) = 0;
 };
 
 }  // namespace lossd::server

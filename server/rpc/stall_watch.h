@@ -11,8 +11,8 @@
 
 namespace lossd::server {
 
-// Cancels the streams whose client keeps the server waiting. An upload holds memory meanwhile, and
-// a download holds up steps. Thread-safe.
+// Cancels the streams whose client keeps the server waiting. They hold memory meanwhile.
+// Thread-safe.
 class StallWatch {
  public:
   using Clock = std::chrono::steady_clock;

@@ -21,12 +21,14 @@ grpc::StatusCode CodeOf(const std::string& why) {
       {reason::kUnknownOp, grpc::NOT_FOUND},
       {reason::kUnknownDevice, grpc::NOT_FOUND},
       {reason::kUnknownPool, grpc::NOT_FOUND},
+      {reason::kUnknownJob, grpc::NOT_FOUND},
       {reason::kTensorNotFound, grpc::NOT_FOUND},
       {reason::kTensorExists, grpc::ALREADY_EXISTS},
       {reason::kStaleVersion, grpc::FAILED_PRECONDITION},
       {reason::kStateLost, grpc::FAILED_PRECONDITION},
       {reason::kRankMissing, grpc::FAILED_PRECONDITION},
       {reason::kRanksDisagree, grpc::FAILED_PRECONDITION},
+      {reason::kInUse, grpc::FAILED_PRECONDITION},
       {reason::kCheckpointNotFound, grpc::NOT_FOUND},
       {reason::kCheckpointDamaged, grpc::DATA_LOSS},
       {reason::kDiskFull, grpc::RESOURCE_EXHAUSTED},
@@ -35,6 +37,7 @@ grpc::StatusCode CodeOf(const std::string& why) {
       {reason::kOverloaded, grpc::RESOURCE_EXHAUSTED},
       {reason::kDeviceFailed, grpc::UNAVAILABLE},
       {reason::kShuttingDown, grpc::UNAVAILABLE},
+      {reason::kUnauthenticated, grpc::UNAUTHENTICATED},
       {Cancellation::kReason, grpc::CANCELLED},
   };
   for (const auto& [name, code] : kCodes) {

@@ -1,5 +1,7 @@
 #include "server/rpc/tensor_streams.h"
 
+#include <grpcpp/alarm.h>
+
 #include <algorithm>
 #include <deque>
 #include <stop_token>
@@ -60,11 +62,15 @@ class Sender : public Reactor {
   Sender(grpc::CallbackServerContext& context, StallWatch& stalls)
       : context_(context), stalls_(stalls) {}
 
+  Cancellation cancellation() const { return {stop_.get_token()}; }
+
   void Send(Result<Reply> reply) {
     if (!reply.ok()) return this->Finish(ToGrpcStatus(reply.error()));
     for (BufferPtr& buffer : reply->downloads) {
       if (buffer->size() > 0) downloads_.push_back(std::move(buffer));
     }
+    if (reply->reading != nullptr && reply->reading->size() > 0) reading_ = reply->reading;
+    reply->reading.reset();
     buffer_ = std::move(reply->buffer);
     Write(reply->header);
   }
@@ -72,17 +78,24 @@ class Sender : public Reactor {
   void OnWriteDone(bool ok) override {
     StopWaiting();
     if (!ok) return this->Finish(grpc::Status::CANCELLED);
-    const BufferPtr buffer = downloads_.front();
-    const int64_t size = std::min(kChunkBytes, buffer->size() - sent_);
-    Result<SharedBytes> chunk = buffer->device->Download(buffer, sent_, size);
-    if (!chunk.ok()) return this->Finish(ToGrpcStatus(chunk.error()));
-    sent_ += size;
-    if (sent_ == buffer->size()) {
-      downloads_.pop_front();
-      sent_ = 0;
+    const int64_t whole = reading_ != nullptr ? reading_->size() : downloads_.front()->size();
+    const int64_t offset = sent_;
+    const int64_t size = std::min(kChunkBytes, whole - offset);
+    const bool is_last = offset + size == whole;
+    sent_ = is_last ? 0 : offset + size;
+    if (const std::shared_ptr<Reading> reading = reading_) {
+      return reading->Read(offset, size, cancellation(), [=, this](Result<SharedBytes> chunk) {
+        if (is_last) std::exchange(reading_, nullptr)->LetGo();
+        WriteChunk(std::move(chunk));
+      });
     }
-    Write(ChunkMessage(*std::move(chunk)));
+    Result<SharedBytes> chunk =
+        downloads_.front()->device->Download(downloads_.front(), offset, size);
+    if (is_last) downloads_.pop_front();
+    WriteChunk(std::move(chunk));
   }
+
+  void OnCancel() override { stop_.request_stop(); }
 
   void OnDone() override {
     StopWaiting();
@@ -95,10 +108,25 @@ class Sender : public Reactor {
   bool IsCancelled() const { return context_.IsCancelled(); }
 
  private:
+  // After a pause of this length, the client no longer holds up steps.
+  static constexpr auto kLongestPause = std::chrono::seconds(1);
+
+  void WriteChunk(Result<SharedBytes> chunk) {
+    if (!chunk.ok()) return this->Finish(ToGrpcStatus(chunk.error()));
+    Write(ChunkMessage(*std::move(chunk)));
+  }
+
   void Write(const grpc::ByteBuffer& message) {
     WaitForClient();
+    if (reading_ != nullptr) {
+      pause_.emplace().Set(std::chrono::system_clock::now() + kLongestPause,
+                           [paused = std::weak_ptr(reading_)](bool has_passed) {
+                             if (const auto reading = has_passed ? paused.lock() : nullptr)
+                               reading->LetGo();
+                           });
+    }
     outgoing_ = message;
-    if (downloads_.empty()) {
+    if (downloads_.empty() && reading_ == nullptr) {
       this->StartWriteAndFinish(&outgoing_, grpc::WriteOptions(), grpc::Status::OK);
     } else {
       this->StartWrite(&outgoing_);
@@ -109,8 +137,11 @@ class Sender : public Reactor {
   StallWatch& stalls_;
   grpc::ByteBuffer outgoing_;
   std::deque<BufferPtr> downloads_;
+  std::shared_ptr<Reading> reading_;
+  std::optional<grpc::Alarm> pause_;
   Reservation buffer_;
   int64_t sent_ = 0;
+  std::stop_source stop_;
 };
 
 // Only one read, run or write is ever outstanding, so it needs no lock.
@@ -121,8 +152,6 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
     WaitForClient();
     StartRead(&incoming_);
   }
-
-  void OnCancel() override { stop_.request_stop(); }
 
   void OnReadDone(bool ok) override {
     bytes_this_wait_ += incoming_.Length();
@@ -141,7 +170,7 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
     receiver_.reset();
     auto run = std::exchange(run_, nullptr);
     if (status.ok() && !IsCancelled()) {
-      return run({stop_.get_token()}, [this](Result<Reply> reply) { Send(std::move(reply)); });
+      return run(cancellation(), [this](Result<Reply> reply) { Send(std::move(reply)); });
     }
     run = nullptr;  // Frees the request's memory before the client hears back.
     Finish(status.ok() ? grpc::Status::CANCELLED : ToGrpcStatus(status.error()));
@@ -175,7 +204,6 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
   grpc::ByteBuffer incoming_;
   std::optional<Receiver> receiver_;  // From the header on.
   decltype(Exchange::run) run_;
-  std::stop_source stop_;
 };
 
 }  // namespace
@@ -192,9 +220,9 @@ RawBidiReactor* ServeExchange(grpc::CallbackServerContext& context, StallWatch& 
 }
 
 RawWriteReactor* SendReply(grpc::CallbackServerContext& context, StallWatch& stalls,
-                           absl::FunctionRef<void(Respond)> run) {
+                           absl::FunctionRef<void(const Cancellation&, Respond)> run) {
   auto* const sender = new Sender<RawWriteReactor>(context, stalls);
-  run([sender](Result<Reply> reply) { sender->Send(std::move(reply)); });
+  run(sender->cancellation(), [sender](Result<Reply> reply) { sender->Send(std::move(reply)); });
   return sender;
 }
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
-#include "server/engine/request.h"
+#include "server/engine/reading.h"
 #include "server/rpc/stall_watch.h"
 
 namespace lossd::server {
@@ -19,6 +19,7 @@ struct Reply {
   grpc::ByteBuffer header;
   std::vector<BufferPtr> downloads;  // Sent after the header, end to end.
   Reservation buffer;                // For the chunk that is on its way.
+  std::shared_ptr<Reading> reading;  // In place of `downloads`.
 };
 
 using Respond = absl::AnyInvocable<void(Result<Reply>)>;
@@ -39,7 +40,7 @@ using RawWriteReactor = grpc::ServerWriteReactor<grpc::ByteBuffer>;
 RawBidiReactor* ServeExchange(grpc::CallbackServerContext& context, StallWatch& stalls,
                               OpenExchange open);
 RawWriteReactor* SendReply(grpc::CallbackServerContext& context, StallWatch& stalls,
-                           absl::FunctionRef<void(Respond)> run);
+                           absl::FunctionRef<void(const Cancellation&, Respond)> run);
 
 // The error for a message that is not what the RPC's framing calls for.
 Violation BadFraming(const std::string& problem);

@@ -1,71 +1,66 @@
-// What the services' unary handlers share.
-
 #ifndef LOSSD_SERVER_RPC_UNARY_H_
 #define LOSSD_SERVER_RPC_UNARY_H_
 
-#include <grpcpp/server_context.h>
+#include <google/protobuf/message.h>
 #include <grpcpp/support/server_callback.h>
 
+#include <optional>
 #include <stop_token>
-#include <type_traits>
-#include <utility>
 
-#include "server/devices/cancellation.h"
-#include "server/rpc/status.h"
+#include "server/rpc/backend.h"
 
 namespace lossd::server {
 
-using Context = grpc::CallbackServerContext;
-using Unary = grpc::ServerUnaryReactor;
-
-template <class T>
-Unary* Finish(Unary* reactor, const Result<T>& result) {
-  reactor->Finish(result.ok() ? grpc::Status::OK : ToGrpcStatus(result.error()));
-  return reactor;
-}
-
-inline Unary* Succeed(Context* context) { return Finish(context->DefaultReactor(), Status(Ok{})); }
-
-// A request that is answered after its handler has returned. It deletes itself.
-class Pending : public Unary {
+// A unary request that has been let in. It must be answered once, on any thread, and then deletes
+// itself.
+class Unary : public grpc::ServerUnaryReactor {
  public:
+  Unary(Context& context, StallWatch& stalls, grpc::ByteBuffer& reply)
+      : context_(context), stalls_(stalls), reply_(reply) {}
+
+  void Admit(Engine engine) { engine_.emplace(std::move(engine)); }
+  const Engine& engine() const { return *engine_; }
   Cancellation cancellation() const { return {stop_.get_token()}; }
 
+  // Holds it until the client has taken the reply, or has stalled.
+  void HoldBuffer(Reservation buffer) { buffer_ = std::move(buffer); }
+
+  void Succeed(const google::protobuf::Message& response);
+  void Fail(const Error& error);
+
   void OnCancel() override { stop_.request_stop(); }
-  void OnDone() override { delete this; }
+  void OnDone() override;
 
  private:
+  Context& context_;
+  StallWatch& stalls_;
+  grpc::ByteBuffer& reply_;
+  std::optional<Engine> engine_;
+  std::optional<Reservation> buffer_;
   std::stop_source stop_;
 };
 
-// Calls start(done), or start(done, cancellation) if it takes that. Answers when `done` gets a
-// Result: after encode(value), if it has one.
-template <class Start, class Encode>
-Unary* AnswerLater(Start start, Encode encode) {
-  auto* const reactor = new Pending;
-  const auto done = [=](const auto& result) {
-    if (result.ok()) encode(*result);
-    Finish(reactor, result);
-  };
-  if constexpr (std::is_invocable_v<Start, decltype(done)>) {
-    start(done);
-  } else {
-    start(done, reactor->cancellation());
+template <class Response>
+class UnaryOf final : public Unary {
+ public:
+  using Unary::Unary;
+
+  // A function that takes a Result, and answers: after encode(its value, response), if it has one.
+  template <class Encode>
+  auto Answerer(Encode encode) {
+    return [this, encode](const auto& result) {
+      if (!result.ok()) return Fail(result.error());
+      Response response;
+      encode(*result, response);
+      Succeed(response);
+    };
   }
-  return reactor;
-}
 
-template <class Start>
-Unary* AnswerLater(Start start) {
-  return AnswerLater(start, [](Ok) {});
-}
-
-// Frees a request's bytes, which gRPC would keep while it waits in a queue. gRPC made the message
-// for this request alone, and not as const.
-template <class Request>
-void Discard(const Request* request) {
-  Request().Swap(const_cast<Request*>(request));
-}
+  // With an empty response.
+  auto Answerer() {
+    return Answerer([](const auto& /*value*/, Response& /*response*/) {});
+  }
+};
 
 }  // namespace lossd::server
 

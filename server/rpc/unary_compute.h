@@ -9,12 +9,13 @@
 
 namespace lossd::server {
 
-using EncodeResults = absl::AnyInvocable<Status(const std::vector<CallResult>&)>;
+using ResponsePtr = std::unique_ptr<google::protobuf::Message>;
+using EncodeResults = absl::AnyInvocable<Result<ResponsePtr>(const std::vector<CallResult>&)>;
 
 // Computes a request whose tensors and results each travel in one message. It is done with the
 // request's bytes when it returns.
-Unary* ComputeUnary(const Backend& backend, Context& context, const ComputeRequest& request,
-                    EncodeResults encode);
+void ComputeUnary(const Backend& backend, Unary& call, const ComputeRequest& request,
+                  EncodeResults encode);
 
 }  // namespace lossd::server
 

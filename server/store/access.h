@@ -20,7 +20,7 @@ class Access : public std::enable_shared_from_this<Access> {
  public:
   enum class Mode : uint8_t {
     kUse,        // Briefly, beside others: a call.
-    kHoldStill,  // For long, beside others: a checkpoint. It delays changes, and never uses.
+    kHoldStill,  // For long, beside others: a download. It delays changes, and never uses.
     kChange,     // Alone: a step.
   };
 

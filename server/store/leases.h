@@ -11,40 +11,54 @@
 
 namespace lossd::server {
 
-// A lease lasts while someone holds it, and for a grace period after. Thread-safe.
+// Which of a job's clients are there. Each holds a lease, which lasts for a grace period after it
+// is dropped. Then it lapses, and what is worth keeping is kept for a day. Thread-safe.
 class Leases {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // `on_end` gets each lease that ends, on any thread, with no lock held.
-  Leases(Clock::duration grace, std::function<void(const std::string&)> on_end);
-  Leases(const Leases&) = delete;
-  Leases& operator=(const Leases&) = delete;
-  ~Leases();
-
-  // Starts the lease if it is new. Match each Hold with one Drop.
-  void Hold(const std::string& lease) { AddHolders(lease, 1); }
-  void Drop(const std::string& lease) { AddHolders(lease, -1); }
-
-  // Makes sure that the lease will end some day, even if nobody ever holds it.
-  void Touch(const std::string& lease) { AddHolders(lease, 0); }
-
- private:
-  struct Lease {
-    int holders = 0;
-    Clock::time_point expiry;  // Once there are no holders.
+  enum class Phase : uint8_t {
+    kLive,    // Held, or so new that its holder may be on the way.
+    kAbsent,  // In its grace period.
+    kLapsed,
   };
 
-  void AddHolders(const std::string& lease, int count);
-  void EndExpired();
+  struct Lease {
+    std::string client;  // How its holder describes itself.
+    Phase phase = Phase::kLive;
+    int holders = 0;
+    Clock::time_point expiry;  // Of the phase, once there are no holders.
+  };
+
+  // Both run on a thread of this object's, with no lock held.
+  struct Listener {
+    std::function<bool(const std::string&)> on_lapse;  // Returns whether anything is kept.
+    std::function<void(const std::string&)> on_end;
+  };
+
+  Leases(Clock::duration grace, Listener listener)
+      : grace_(grace), listener_(std::move(listener)) {}
+
+  // Starts the lease if it is new, and revives it if it has lapsed. Match each with one Drop.
+  void Hold(const std::string& id, const std::string& client = "");
+  void Drop(const std::string& id);
+
+  // Makes sure that the lease will end some day, even if nobody ever holds it.
+  void Touch(const std::string& id);
+
+  std::map<std::string, Lease> All() const;
+
+ private:
+  void StartGrace(Lease& lease);
+  void Expire(const std::stop_token& stop);
 
   const Clock::duration grace_;
-  const std::function<void(const std::string&)> on_end_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  const Listener listener_;
+  mutable std::mutex mutex_;
+  std::condition_variable_any changed_;
+  bool has_changed_ = false;
   std::map<std::string, Lease> leases_;
-  bool stopping_ = false;
-  std::thread reaper_;
+  std::jthread reaper_;  // From the first grace period on.
 };
 
 }  // namespace lossd::server

@@ -59,15 +59,40 @@ Violation StateLost(const ResidentRef& ref, const std::string& field, const std:
 
 void Settle(StoredTensor& tensor) {
   tensor.info.devices.clear();
-  for (const BufferPtr& replica : tensor.replicas) {
-    replica->reservation.MarkResident();
+  for (const BufferPtr& replica : tensor.replicas)
     tensor.info.devices.push_back(replica->device->name());
-  }
+  tensor.info.state_bytes = 0;
   for (const auto& [name, state] : tensor.optimizer.tensors)
-    state.buffer->reservation.MarkResident();
+    tensor.info.state_bytes += state.buffer->size();
+  for (const BufferPtr& buffer : tensor.Buffers()) buffer->reservation.MarkResident();
+}
+
+// What has left the store comes free as soon as the requests that hold it have ended.
+void Unsettle(const std::vector<StoredPtr>& gone, const std::vector<StoredPtr>& come = {}) {
+  if (gone.empty()) return;
+  std::set<BufferPtr> staying;
+  for (const StoredPtr& stored : come) {
+    for (const BufferPtr& buffer : stored->Buffers()) staying.insert(buffer);
+  }
+  for (const StoredPtr& stored : gone) {
+    for (const BufferPtr& buffer : stored->Buffers()) {
+      if (!staying.contains(buffer)) buffer->reservation.MarkResident(false);
+    }
+  }
 }
 
 }  // namespace
+
+Result<Reservation> Bookkeeping::Reserve(int64_t bytes) const {
+  Result<Reservation> reservation = budget_->Reserve(bytes);
+  if (reservation.ok()) return reservation;
+  return Violation{
+      .reason = reason::kOutOfMemory,
+      .message = absl::StrCat("the server has room to keep track of ",
+                              budget_->usage().limit / kResidentBytes,
+                              " residents, and this would be more."),
+      .fix = "delete residents, join small ones into one, or raise the server's --max_residents."};
+}
 
 Status CheckLeaseId(const std::string& lease) { return CheckText("lease", lease); }
 
@@ -88,6 +113,12 @@ Status StoredTensor::CheckWhole(const std::string& field) const {
   return half;
 }
 
+std::vector<BufferPtr> StoredTensor::Buffers() const {
+  std::vector<BufferPtr> buffers = replicas;
+  for (const auto& [name, state] : optimizer.tensors) buffers.push_back(state.buffer);
+  return buffers;
+}
+
 void StoredTensor::CountVersion() {
   info.revision = absl::StrCat(info.incarnation, "/", ++info.version);
 }
@@ -106,9 +137,17 @@ const BufferPtr& StoredTensor::Readable() const {
   return replicas.front();
 }
 
-Store::Store(Leases::Clock::duration lease_grace)
+Store::Store(Bookkeeping bookkeeping, Store* loaded, Leases* leases)
     : boot_id_(NewBootId()),
-      leases_(lease_grace, [this](const std::string& lease) { DeleteLeased(lease); }) {}
+      bookkeeping_(std::move(bookkeeping)),
+      loaded_(loaded),
+      leases_(leases) {}
+
+bool Store::IsLoaded(const std::string& name) const {
+  if (loaded_ == nullptr) return false;
+  const std::lock_guard lock(loaded_->mutex_);
+  return loaded_->tensors_.contains(name);
+}
 
 Status Store::CheckNaming(const Naming& naming) const {
   const std::lock_guard lock(mutex_);
@@ -118,6 +157,7 @@ Status Store::CheckNaming(const Naming& naming) const {
 Status Store::CheckNamingLocked(const Naming& naming) const {
   if (naming.name.empty() && !naming.lease.empty()) return CheckLeaseId(naming.lease);
   LOSSD_RETURN_IF_ERROR(CheckText("name", naming.name));
+  if (IsLoaded(naming.name)) return loaded_->CheckNaming(naming);
   const auto found = tensors_.find(naming.name);
   if (found == tensors_.end()) return Ok{};
   const Resident& holder = found->second->info;
@@ -130,30 +170,48 @@ Status Store::CheckNamingLocked(const Naming& naming) const {
 // memory is freed after the lock is.
 
 Result<std::vector<StoredPtr>> Store::Insert(std::vector<NewTensor> tensors) {
+  return Add(std::move(tensors), /*is_limited=*/true);
+}
+
+Result<std::vector<StoredPtr>> Store::Restore(std::vector<NewTensor> tensors) {
+  return Add(std::move(tensors), /*is_limited=*/false);
+}
+
+Result<std::vector<StoredPtr>> Store::Add(std::vector<NewTensor> tensors, bool is_limited) {
   std::vector<StoredPtr> replaced;
   std::unique_lock lock(mutex_);
   std::set<std::string> names;
+  int64_t record_bytes = 0;
   for (const NewTensor& tensor : tensors) {
     const std::string& name = tensor.naming.name;
+    if (!tensors_.contains(name)) record_bytes += Bookkeeping::kResidentBytes;
     LOSSD_RETURN_IF_ERROR(CheckNamingLocked(tensor.naming));
     if (!name.empty() && !names.insert(name).second) {
       return Exists(name, "used twice in one request", "give each kept output its own name.");
     }
   }
+  Result<Reservation> records = is_limited && record_bytes > 0
+                                    ? bookkeeping_.Reserve(record_bytes)
+                                    : bookkeeping_.Overdraw(record_bytes);
+  if (!records.ok()) return std::move(records).error();
   std::vector<StoredPtr> inserted;
   for (NewTensor& tensor : tensors) {
-    const StoredPtr& stored = inserted.emplace_back(MakeStored(std::move(tensor)));
-    if (stored->info.leased) leases_.Touch(stored->lease);
+    const std::shared_ptr<StoredTensor> stored = MakeStored(std::move(tensor));
+    if (stored->info.leased) leases_->Touch(stored->lease);
     if (stored->BelongsInCheckpoints()) ++changes_;
-    if (StoredPtr old = std::exchange(tensors_[stored->info.name], stored))
-      replaced.push_back(std::move(old));
+    StoredPtr old = std::exchange(tensors_[stored->info.name], inserted.emplace_back(stored));
+    stored->record =
+        old ? old->record
+            : std::make_shared<Reservation>(records->Split(Bookkeeping::kResidentBytes));
+    if (old) replaced.push_back(std::move(old));
   }
+  Unsettle(replaced, inserted);
   lock.unlock();
   Announce(replaced);
   return inserted;
 }
 
-StoredPtr Store::MakeStored(NewTensor tensor) {
+std::shared_ptr<StoredTensor> Store::MakeStored(NewTensor tensor) {
   const bool leased = tensor.naming.name.empty();
   const std::string incarnation = tensor.digest.empty() ? NewId() : kDigestPrefix + tensor.digest;
   auto stored = std::make_shared<StoredTensor>();
@@ -176,6 +234,7 @@ StoredPtr Store::MakeStored(NewTensor tensor) {
 }
 
 Result<StoredPtr> Store::Find(const ResidentRef& ref, const std::string& field) const {
+  if (IsLoaded(ref.name)) return loaded_->Find(ref, field);
   const std::lock_guard lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(StoredPtr found, FindLocked(ref, field));
   LOSSD_RETURN_IF_ERROR(found->CheckWhole(field));
@@ -184,10 +243,10 @@ Result<StoredPtr> Store::Find(const ResidentRef& ref, const std::string& field) 
 
 Result<StoredPtr> Store::FindLocked(const ResidentRef& ref, const std::string& field) const {
   const auto found = tensors_.find(ref.name);
-  const bool is_foreign = !ref.incarnation.empty() && !ref.incarnation.starts_with(boot_id_);
+  const bool is_foreign = !ref.incarnation.empty() && !HasGiven(ref.incarnation);
   if (is_foreign &&
       (found == tensors_.end() || found->second->info.incarnation != ref.incarnation)) {
-    return StateLost(ref, field, "the server restarted, or this is another server");
+    return StateLost(ref, field, "the server restarted, or this is another server or job");
   }
   if (found == tensors_.end()) return NotFound(ref, field);
   const Resident& info = found->second->info;
@@ -206,16 +265,24 @@ Result<StoredPtr> Store::FindLocked(const ResidentRef& ref, const std::string& f
   return found->second;
 }
 
-Violation Store::NotFound(const ResidentRef& ref, const std::string& field) const {
-  // Only names that sort nearby are tried, so that a miss stays cheap in a large store.
+// Only names that sort nearby are tried, so that a miss stays cheap in a large store.
+void Store::AddNamesNear(const std::string& name, std::vector<std::string>& names) const {
   constexpr int kNeighbours = 50;
-  std::vector<std::string> names;
-  auto next = tensors_.lower_bound(ref.name);
+  auto next = tensors_.lower_bound(name);
   for (int i = 0; i < kNeighbours && next != tensors_.begin(); ++i) --next;
   for (int i = 0; i < 2 * kNeighbours && next != tensors_.end(); ++i, ++next) {
     if (!next->second->info.leased) names.push_back(next->first);
   }
-  std::string fix = "put or create it first.";
+}
+
+Violation Store::NotFound(const ResidentRef& ref, const std::string& field) const {
+  std::vector<std::string> names;
+  AddNamesNear(ref.name, names);
+  if (loaded_ != nullptr) {
+    const std::lock_guard lock(loaded_->mutex_);
+    loaded_->AddNamesNear(ref.name, names);
+  }
+  std::string fix = "put or create it first, in this job.";
   if (!ref.incarnation.empty()) {
     fix = "put it again: it was deleted, or its lease ended.";
   } else if (Nearest(ref.name, names)) {
@@ -231,23 +298,27 @@ Violation Store::NotFound(const ResidentRef& ref, const std::string& field) cons
 
 Result<StoredPtr> Store::Change(const ResidentRef& ref,
                                 absl::FunctionRef<Status(StoredTensor&)> change) {
+  if (IsLoaded(ref.name)) return loaded_->Change(ref, change);
   StoredPtr before;
   const std::lock_guard lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(before, FindLocked(ref, "name"));
   auto after = std::make_shared<StoredTensor>(*before);
   LOSSD_RETURN_IF_ERROR(change(*after));
   Settle(*after);
+  Unsettle({before}, {after});
   if (after->BelongsInCheckpoints()) ++changes_;
   return tensors_[ref.name] = std::move(after);
 }
 
 Status Store::Delete(const ResidentRef& ref) {
+  if (IsLoaded(ref.name)) return loaded_->Delete(ref);
   StoredPtr deleted;
   std::unique_lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(deleted, FindLocked(ref, "name"));
   LOSSD_RETURN_IF_ERROR(CheckWritable(deleted->info, "deleted"));
   tensors_.erase(ref.name);
   if (!deleted->info.leased) ++changes_;
+  Unsettle({deleted});
   lock.unlock();
   Announce({deleted});
   return Ok{};
@@ -274,26 +345,45 @@ void Store::Announce(const std::vector<StoredPtr>& removed) {
 
 std::vector<StoredPtr> Store::List(const std::string& prefix, const std::string& after,
                                    size_t limit) const {
-  const std::lock_guard lock(mutex_);
   std::vector<StoredPtr> page;
+  if (loaded_ != nullptr) page = loaded_->List(prefix, after, limit);
+  const std::lock_guard lock(mutex_);
   auto next = after < prefix ? tensors_.lower_bound(prefix) : tensors_.upper_bound(after);
-  for (; next != tensors_.end() && next->first.starts_with(prefix) && page.size() < limit; ++next) {
+  for (size_t own = 0; next != tensors_.end() && next->first.starts_with(prefix) && own < limit;
+       ++next, ++own) {
     page.push_back(next->second);
   }
+  std::ranges::sort(page, {}, [](const StoredPtr& s) { return std::string_view(s->info.name); });
+  page.resize(std::min(limit, page.size()));
   return page;
 }
 
-void Store::DeleteLeased(const std::string& lease) {
+std::vector<StoredPtr> Store::Own() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<StoredPtr> own;
+  own.reserve(tensors_.size());
+  for (const auto& [name, stored] : tensors_) own.push_back(stored);
+  return own;
+}
+
+bool Store::IsEmpty() const {
+  const std::lock_guard lock(mutex_);
+  return tensors_.empty();
+}
+
+void Store::DeleteIf(absl::FunctionRef<bool(const StoredTensor&)> chosen) {
   std::vector<StoredPtr> deleted;
   std::unique_lock lock(mutex_);
   for (auto next = tensors_.begin(); next != tensors_.end();) {
-    if (next->second->info.leased && next->second->lease == lease) {
+    if (chosen(*next->second)) {
+      if (!next->second->info.leased) ++changes_;
       deleted.push_back(std::move(next->second));
       next = tensors_.erase(next);
     } else {
       ++next;
     }
   }
+  Unsettle(deleted);
   lock.unlock();
   Announce(deleted);
 }

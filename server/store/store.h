@@ -49,6 +49,9 @@ struct StoredTensor {
   // Fails if it is `lost`, and blames the argument `field`.
   Status CheckWhole(const std::string& field) const;
 
+  // Its replicas, and its optimizer's tensors.
+  std::vector<BufferPtr> Buffers() const;
+
   // Says that the values have changed.
   void CountVersion();
 
@@ -56,7 +59,9 @@ struct StoredTensor {
   std::string lease;
   std::vector<BufferPtr> replicas;  // In the order of `info.devices`.
   OptimizerState optimizer;
-  bool lost = false;  // A device failed in the middle of its group's step.
+  bool lost = false;                    // A device failed in the middle of its group's step.
+  bool trained = false;                 // A step has changed it.
+  std::shared_ptr<Reservation> record;  // What it costs the host, beside its bytes.
 };
 
 using StoredPtr = std::shared_ptr<const StoredTensor>;
@@ -76,16 +81,37 @@ struct NewTensor {
   OptimizerState optimizer;
 };
 
-// The residents, by name. Every change is whole or absent. Thread-safe.
+// The host's memory for the records of residents and groups, which all jobs share. Thread-safe.
+class Bookkeeping {
+ public:
+  // Of one resident, with what a checkpoint needs while it is written.
+  static constexpr int64_t kResidentBytes = 4 << 10;
+  static constexpr int64_t kRankBytes = 512;
+
+  explicit Bookkeeping(int64_t limit) : budget_(std::make_shared<MemoryBudget>("", limit)) {}
+
+  Result<Reservation> Reserve(int64_t bytes) const;
+  Reservation Overdraw(int64_t bytes) const { return budget_->Overdraw(bytes); }
+
+ private:
+  std::shared_ptr<MemoryBudget> budget_;
+};
+
+// A job's residents, by name. Every change is whole or absent. Thread-safe.
 class Store {
  public:
-  explicit Store(Leases::Clock::duration lease_grace);
+  // `loaded` has the read-only residents, which this one shows as its own. Without `leases`, every
+  // resident needs a name.
+  explicit Store(Bookkeeping bookkeeping, Store* loaded = nullptr, Leases* leases = nullptr);
 
   // Whether Insert would take this naming now, so that work need not be done in vain.
   Status CheckNaming(const Naming& naming) const;
 
   // Adds all of the tensors, or none.
   Result<std::vector<StoredPtr>> Insert(std::vector<NewTensor> tensors);
+
+  // As Insert, for what a checkpoint holds: no limit on their number keeps them out.
+  Result<std::vector<StoredPtr>> Restore(std::vector<NewTensor> tensors);
 
   // A failure is blamed on the argument `field`.
   Result<StoredPtr> Find(const ResidentRef& ref, const std::string& field = "name") const;
@@ -95,41 +121,58 @@ class Store {
   Result<StoredPtr> Change(const ResidentRef& ref, absl::FunctionRef<Status(StoredTensor&)> change);
 
   Status Delete(const ResidentRef& ref);
+  // `chosen` must not use the store. It sees no loaded resident.
+  void DeleteIf(absl::FunctionRef<bool(const StoredTensor&)> chosen);
 
   // At most `limit` of those whose names start with `prefix` and sort after `after`.
   std::vector<StoredPtr> List(const std::string& prefix, const std::string& after,
                               size_t limit) const;
 
-  Leases& leases() { return leases_; }
+  // Without the loaded ones.
+  std::vector<StoredPtr> Own() const;
+  bool IsEmpty() const;
+
+  void TouchLease(const std::string& lease) { leases_->Touch(lease); }
+  const Bookkeeping& bookkeeping() const { return bookkeeping_; }
   Access& access() { return *access_; }
 
   // Grows whenever a named resident comes, changes or goes.
   int64_t changes() const;
 
+  // A restore writes into the memory of the residents that it replaces, and is counted before
+  // any call can use them again.
+  int64_t restores() const { return restores_; }
+  void CountRestore() { ++restores_; }
+
   // Unlike any other that this or another server gives.
   std::string NewId();
+  bool HasGiven(const std::string& id) const { return id.starts_with(boot_id_); }
 
   // `listener` gets each resident that is deleted or replaced, with the store's lock free.
   void OnRemoval(std::function<void(const Resident&)> listener);
 
-  void DeleteLeased(const std::string& lease);
-
  private:
+  bool IsLoaded(const std::string& name) const;
   Status CheckNamingLocked(const Naming& naming) const;
+  Result<std::vector<StoredPtr>> Add(std::vector<NewTensor> tensors, bool is_limited);
   Result<StoredPtr> FindLocked(const ResidentRef& ref, const std::string& field) const;
   Violation NotFound(const ResidentRef& ref, const std::string& field) const;
-  StoredPtr MakeStored(NewTensor tensor);
+  void AddNamesNear(const std::string& name, std::vector<std::string>& names) const;
+  std::shared_ptr<StoredTensor> MakeStored(NewTensor tensor);
   void Announce(const std::vector<StoredPtr>& removed);
 
-  const std::string boot_id_;  // Starts every incarnation that this process gives out.
+  const std::string boot_id_;  // Starts every incarnation that this store gives out.
+  const Bookkeeping bookkeeping_;
+  Store* const loaded_;
+  Leases* const leases_;
   mutable std::mutex mutex_;
   std::map<std::string, StoredPtr> tensors_;
   int64_t changes_ = 0;
+  std::atomic<int64_t> restores_ = 0;
   std::atomic<uint64_t> ids_ = 0;
   const std::shared_ptr<Access> access_ = std::make_shared<Access>();
   std::mutex listener_mutex_;
   std::function<void(const Resident&)> listener_;
-  Leases leases_;  // Last: its thread calls DeleteLeased.
 };
 
 Status CheckLeaseId(const std::string& lease);

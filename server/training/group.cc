@@ -42,7 +42,15 @@ Violation WrongStep(int64_t ticket, int64_t group) {
       "join again, and go on from the group's step.");
 }
 
-// Nobody can free a gradient by waiting.
+Violation GradientDropped() {
+  return {.reason = reason::kStateLost,
+          .arguments = {"ticket"},
+          .message =
+              "this rank's gradient was freed, since its client was cut off for longer than the "
+              "server's --lease_grace. No weight has changed.",
+          .fix = "call zero_grad(), and run this step's backward passes again."};
+}
+
 void MarkResident(const Gradient& gradient) {
   gradient.values->reservation.MarkResident();
   if (gradient.rows != nullptr) gradient.rows->reservation.MarkResident();
@@ -56,19 +64,70 @@ void Group::AddParameter(const Resident& resident) {
 
 void Group::RemoveParameter(const Resident& resident) {
   parameters_.erase(resident.incarnation);
-  for (Rank& rank : ranks_) rank.gradients.erase(resident.incarnation);
+  for (Rank& rank : ranks_) {
+    rank.gradients.erase(resident.incarnation);
+    rank.dropped.erase(resident.incarnation);
+  }
   sums_.reset();
 }
 
-int64_t Group::Join(int rank, int ranks) {
+Result<int64_t> Group::Join(int rank, int ranks, const std::string& lease,
+                            const Bookkeeping& bookkeeping) {
   if (ranks != std::ssize(ranks_)) {
+    // The first rank is counted with the parameters, so a restored group can always be joined.
+    LOSSD_ASSIGN_OR_RETURN(records_, ranks == 1
+                                         ? Reservation()
+                                         : bookkeeping.Reserve(ranks * Bookkeeping::kRankBytes));
     for (Rank& each : ranks_) Answer(each, Regrouped(ranks));
     ranks_ = std::vector<Rank>(ranks);
   }
   Answer(ranks_[rank], Rejoined(rank));
-  ranks_[rank] = {.epoch = ++epochs_};
+  ranks_[rank] = {.epoch = ++epochs_, .lease = lease};
   sums_.reset();
   return epochs_;
+}
+
+std::set<std::string> Group::Clients() const {
+  std::set<std::string> leases;
+  for (const Rank& rank : ranks_) {
+    if (!rank.lease.empty()) leases.insert(rank.lease);
+  }
+  return leases;
+}
+
+bool Group::HasGradientOf(const std::string& lease) const {
+  return std::ranges::any_of(
+      ranks_, [&](const Rank& rank) { return rank.lease == lease && !rank.gradients.empty(); });
+}
+
+void Group::DropGradientsOf(const std::string& lease) {
+  for (Rank& rank : ranks_) {
+    if (rank.lease != lease || rank.gradients.empty()) continue;
+    for (const auto& [incarnation, gradient] : rank.gradients) rank.dropped.insert(incarnation);
+    rank.gradients.clear();
+    sums_.reset();
+    if (rank.arrival && !rank.arrival->in_round) Answer(rank, GradientDropped());
+  }
+}
+
+void Group::RemoveClient(const std::string& lease) {
+  DropGradientsOf(lease);
+  for (Rank& rank : ranks_) {
+    if (rank.lease == lease) rank.lease.clear();
+  }
+}
+
+void Group::AddHoldings(std::vector<Holding>& holdings) const {
+  std::set<BufferPtr> seen = {nullptr};
+  const auto add = [&](const Gradients& gradients, const std::string& lease) {
+    for (const auto& [incarnation, gradient] : gradients) {
+      for (const BufferPtr& buffer : {gradient.values, gradient.rows}) {
+        if (seen.insert(buffer).second) holdings.push_back({buffer, lease, gradients_changed_});
+      }
+    }
+  };
+  for (const Rank& rank : ranks_) add(rank.gradients, rank.lease);
+  if (sums_) add(*sums_, "");
 }
 
 Result<bool> Group::IsNew(const Ticket& ticket, bool is_step) const {
@@ -85,10 +144,29 @@ Result<bool> Group::IsNew(const Ticket& ticket, bool is_step) const {
 
 Result<Gradients> Group::GradientsOf(const Ticket& ticket) const {
   LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
+  if (!ranks_[ticket.rank].dropped.empty()) return GradientDropped();
   return is_new ? ranks_[ticket.rank].gradients : Gradients{};
 }
 
 Status Group::SetGradients(const Ticket& ticket, Gradients gradients) {
+  LOSSD_RETURN_IF_ERROR(IsNew(ticket));
+  if (!ranks_[ticket.rank].dropped.empty()) return GradientDropped();
+  return Replace(ticket, std::move(gradients));
+}
+
+Status Group::ZeroGrad(const Ticket& ticket, const std::set<std::string>& names) {
+  LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
+  Rank& rank = ranks_[ticket.rank];
+  Gradients gradients = rank.gradients;
+  for (const auto& [incarnation, name] : parameters_) {
+    if (!is_new || (!names.empty() && !names.contains(name))) continue;
+    gradients.erase(incarnation);
+    rank.dropped.erase(incarnation);
+  }
+  return Replace(ticket, std::move(gradients));
+}
+
+Status Group::Replace(const Ticket& ticket, Gradients gradients) {
   LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
   Rank& rank = ranks_[ticket.rank];
   if (rank.arrival || (!is_new && rank.last_outcome)) return OutOfTurn(ticket);
@@ -96,6 +174,7 @@ Status Group::SetGradients(const Ticket& ticket, Gradients gradients) {
   std::erase_if(gradients, [&](const auto& entry) { return !parameters_.contains(entry.first); });
   for (const auto& [incarnation, gradient] : gradients) MarkResident(gradient);
   rank.gradients = std::move(gradients);
+  gradients_changed_ = Clock::now();
   rank.sequence = ticket.sequence;
   rank.last_outcome.reset();
   rank.stepped_last = false;
@@ -112,6 +191,7 @@ void Group::Arrive(const Ticket& ticket, std::optional<Settings> step, Clock::du
     return Reply(std::move(waiter), *rank.last_outcome);
   if (!*is_new || (rank.arrival && rank.arrival->step.has_value() != step.has_value()))
     return Reply(std::move(waiter), OutOfTurn(ticket));
+  if (!rank.dropped.empty()) return Reply(std::move(waiter), GradientDropped());
   if (!rank.arrival) rank.arrival = {std::move(step), timeout, Clock::now()};
   rank.arrival->sequence = std::max(rank.arrival->sequence, ticket.sequence);
   rank.arrival->waiters.push_back(std::move(waiter));
@@ -140,12 +220,13 @@ Status Group::CheckAgreement() const {
   return Ok{};
 }
 
-std::optional<Round> Group::StartRound() {
+std::optional<Round> Group::StartRound(bool may_step) {
   const auto has_arrived = [](const Rank& rank) { return rank.arrival.has_value(); };
   if (in_round_ || ranks_.empty() || !std::ranges::all_of(ranks_, has_arrived)) return std::nullopt;
   Round round = {id_, &optimizer_, static_cast<int>(ranks_.size())};
   if (std::ranges::all_of(ranks_,
                           [](const Rank& rank) { return rank.arrival->step.has_value(); })) {
+    if (!may_step) return std::nullopt;
     if (const Status agreed = CheckAgreement(); !agreed.ok()) {
       Dismiss(agreed.error());
       return std::nullopt;
@@ -168,14 +249,18 @@ std::optional<Round> Group::StartRound() {
     round.parameters.push_back({{name, incarnation}, std::move(parts)});
   }
   // A rank that is at its step lets the others pass their barriers, and waits on.
-  for (Rank& rank : ranks_) rank.arrival->in_round = round.step || !rank.arrival->step;
+  for (Rank& rank : ranks_) {
+    rank.arrival->in_round = round.step || !rank.arrival->step;
+    for (const Waiter& waiter : rank.arrival->waiters) round.waiters.push_back(waiter.cancellation);
+  }
   in_round_ = true;
+  in_step_ = round.step.has_value();
   sums_.emplace();
   return round;
 }
 
 void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
-  in_round_ = false;
+  in_round_ = in_step_ = false;
   const bool stepped = outcome.ok() && round.step;
   if (stepped) ++steps_;
   if (outcome.ok()) outcome->steps = steps_;
@@ -185,7 +270,10 @@ void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
     MarkResident((*sums_)[parameter.ref.incarnation] = parameter.parts[0]);
   }
   for (Rank& rank : ranks_) {
-    if (stepped) rank.gradients.clear();
+    if (stepped) {
+      rank.gradients.clear();
+      rank.dropped.clear();
+    }
     if (!rank.arrival || !rank.arrival->in_round) continue;
     if (outcome.ok()) {
       rank.last_outcome = *outcome;

@@ -5,6 +5,7 @@
 
 #include <chrono>
 #include <optional>
+#include <set>
 
 #include "server/devices/cancellation.h"
 #include "server/training/optimizers.h"
@@ -45,6 +46,7 @@ struct Round {
   int ranks = 0;
   std::optional<Settings> step;
   std::vector<Parameter> parameters;
+  std::vector<Cancellation> waiters;  // Once all have left, it is not to begin.
 };
 
 // It does no work and takes no lock. What it has to tell waiting ranks goes to `replies`, for its
@@ -62,17 +64,39 @@ class Group {
   // Names, by incarnation.
   const std::map<std::string, std::string>& parameters() const { return parameters_; }
   bool in_round() const { return in_round_; }
+  bool in_step() const { return in_step_; }
 
   void AddParameter(const Resident& resident);
   void RemoveParameter(const Resident& resident);
 
-  // Returns the rank's new epoch.
-  int64_t Join(int rank, int ranks);
+  // Returns the rank's new epoch. `lease` is its client's, or empty.
+  Result<int64_t> Join(int rank, int ranks, const std::string& lease,
+                       const Bookkeeping& bookkeeping);
+
+  // Those of its ranks' clients, and of the one whose ticket has been accepted.
+  std::set<std::string> Clients() const;
+  const std::string& ClientOf(const Ticket& ticket) const { return ranks_[ticket.rank].lease; }
+  bool HasGradientOf(const std::string& lease) const;
+
+  // Frees the gradients of a client that is away. If it returns, its ranks are told.
+  void DropGradientsOf(const std::string& lease);
+  // For one that will not return.
+  void RemoveClient(const std::string& lease);
+
+  // The memory of the gradients.
+  struct Holding {
+    BufferPtr buffer;
+    std::string lease;  // Empty for a sum of several ranks'.
+    Clock::time_point since;
+  };
+  void AddHoldings(std::vector<Holding>& holdings) const;
 
   // The rank's gradients so far.
   Result<Gradients> GradientsOf(const Ticket& ticket) const;
   // Replaces them, unless the ticket has been used.
   Status SetGradients(const Ticket& ticket, Gradients gradients);
+  // With no names, of every parameter.
+  Status ZeroGrad(const Ticket& ticket, const std::set<std::string>& names);
 
   // At a barrier or, with settings, at a step.
   void Arrive(const Ticket& ticket, std::optional<Settings> step, Clock::duration timeout,
@@ -80,7 +104,7 @@ class Group {
 
   // If the ranks are ready for one, and none is running. Match each with a FinishRound, whose
   // `round` has each parameter's sum as its only part.
-  std::optional<Round> StartRound();
+  std::optional<Round> StartRound(bool may_step);
   void FinishRound(const Round& round, Result<Outcome> outcome);
 
   // Lets go of the ranks that have left or waited too long. Returns whether any still wait.
@@ -101,7 +125,9 @@ class Group {
   struct Rank {
     int64_t epoch = 0;      // 0 until it joins.
     int64_t sequence = -1;  // Of the last request that counted.
+    std::string lease;
     Gradients gradients;
+    std::set<std::string> dropped;  // The parameters whose gradients went while it was away.
     std::optional<Arrival> arrival;
     std::optional<Outcome> last_outcome;  // If that request was a barrier or a step.
     bool stepped_last = false;
@@ -109,6 +135,7 @@ class Group {
 
   // False for a retry of the last request, and for the last step under any sequence number.
   Result<bool> IsNew(const Ticket& ticket, bool is_step = false) const;
+  Status Replace(const Ticket& ticket, Gradients gradients);
   Status CheckAgreement() const;
   Violation Missing(Clock::duration timeout) const;
   void Reply(Waiter waiter, Result<Outcome> outcome);
@@ -120,8 +147,11 @@ class Group {
   Replies& replies_;
   std::map<std::string, std::string> parameters_;
   std::vector<Rank> ranks_;
+  Reservation records_;
   int64_t epochs_ = 0;
   bool in_round_ = false;
+  bool in_step_ = false;
+  Clock::time_point gradients_changed_;
   // The last barrier's sums, for the step to use. A change to a rank's gradient drops them.
   std::optional<Gradients> sums_;
 };

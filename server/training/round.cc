@@ -1,10 +1,12 @@
 #include "server/training/round.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/store/memory_errors.h"
 
 namespace lossd::server {
 namespace {
@@ -20,8 +22,8 @@ struct Work {
 
 class Runner : public std::enable_shared_from_this<Runner> {
  public:
-  Runner(Store& store, Round round, FinishRound finish)
-      : store_(store), round_(std::move(round)), finish_(std::move(finish)) {}
+  Runner(Store& store, DeviceTimes& times, Round round, FinishRound finish)
+      : store_(store), times_(times), round_(std::move(round)), finish_(std::move(finish)) {}
 
   void Start() {
     std::vector<std::string> changed;
@@ -36,6 +38,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
   using Job = Status (Runner::*)(Work&, Stream&) const;
 
   void Gather() {
@@ -51,21 +54,31 @@ class Runner : public std::enable_shared_from_this<Runner> {
   Status Prepare(Work& work, Stream& stream) const {
     const Resident& info = work.tensor.info;
     std::vector<Gradient>& parts = work.parameter->parts;
-    LOSSD_ASSIGN_OR_RETURN(const Gradient sum,
-                           Sum(parts, info.shape, *work.tensor.replicas[0]->device, stream));
+    const auto blaming = [&](MemoryPart part, auto result) -> decltype(result) {
+      if (result.ok()) return result;
+      return ForPart(std::move(result).error(), part, DescribeResident(info.name, info.origin));
+    };
+    LOSSD_ASSIGN_OR_RETURN(
+        const Gradient sum,
+        blaming(MemoryPart::kGradient,
+                Sum(parts, info.shape, *work.tensor.replicas[0]->device, stream)));
     parts = {sum};
     if (!round_.step) {
-      LOSSD_ASSIGN_OR_RETURN(work.norm, Norm(sum, info.shape, stream));
+      LOSSD_ASSIGN_OR_RETURN(work.norm,
+                             blaming(MemoryPart::kGradient, Norm(sum, info.shape, stream)));
       return Ok{};
     }
     LOSSD_ASSIGN_OR_RETURN(
-        work.update, round_.optimizer->PrepareStep(work.tensor, round_.step->at(info.name), sum,
-                                                   round_.ranks, stream));
+        work.update, blaming(MemoryPart::kState,
+                             round_.optimizer->PrepareStep(work.tensor, round_.step->at(info.name),
+                                                           sum, round_.ranks, stream)));
     return stream.Finish();
   }
 
   void AfterPreparing() {
     if (const Status status = FirstFailure(); !status.ok()) return Finish(status.error());
+    if (std::ranges::all_of(round_.waiters, &Cancellation::IsCancelled))
+      return Finish(round_.waiters[0].Check().error());
     if (round_.step) return OnDevices(&Runner::Update, &Runner::AfterUpdating);
     Outcome outcome;
     for (const Work& work : works_)
@@ -86,6 +99,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
       std::ignore = store_.Change(work.parameter->ref, [&](StoredTensor& tensor) -> Status {
         tensor.optimizer = work.tensor.optimizer;
         tensor.lost = !status.ok();
+        tensor.trained = true;
         tensor.CountVersion();
         return Ok{};
       });
@@ -97,13 +111,25 @@ class Runner : public std::enable_shared_from_this<Runner> {
     const size_t count = works_.size();
     if (count == 0) return (this->*next)();
     unfinished_ = count;
+    for (const Work& work : works_) ready_[work.tensor.replicas[0]->device] = Clock::now();
     for (size_t i = 0; i < count; ++i) {
       works_[i].tensor.replicas[0]->device->Submit(
           [self = shared_from_this(), work = &works_[i], job, next](Stream& stream) {
-            work->status = ((*self).*job)(*work, stream);
+            self->Perform(job, *work, stream);
             if (--self->unfinished_ == 0) ((*self).*next)();
           });
     }
+  }
+
+  // The wait behind the round's own work on the device is not queue time.
+  void Perform(Job job, Work& work, Stream& stream) {
+    const ActingFor acting(claimant_);
+    const Device& device = *work.tensor.replicas[0]->device;
+    Clock::time_point& ready = ready_.at(&device);
+    const Clock::time_point started = Clock::now();
+    work.status = (this->*job)(work, stream);
+    const Seconds queued = started - std::exchange(ready, Clock::now());
+    times_.Add(device, queued, ready - started);
   }
 
   Status FirstFailure() const {
@@ -111,6 +137,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
       if (work.status.ok()) continue;
       Violation violation = work.status.error().violations[0];
       violation.arguments = {work.tensor.info.name};
+      if (violation.reason != reason::kDeviceFailed) return violation;
       violation.message = absl::StrCat(round_.step ? "the step of " : "the gradient of ",
                                        Quote(work.tensor.info.name), ": ", violation.message);
       return violation;
@@ -128,6 +155,9 @@ class Runner : public std::enable_shared_from_this<Runner> {
   }
 
   Store& store_;
+  DeviceTimes& times_;
+  const Claimant claimant_ = Claimant::New(&store_);
+  std::map<const Device*, Clock::time_point> ready_;
   Round round_;
   FinishRound finish_;
   Access::Grant grant_;
@@ -137,8 +167,8 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
 }  // namespace
 
-void RunRound(Store& store, Round round, FinishRound finish) {
-  std::make_shared<Runner>(store, std::move(round), std::move(finish))->Start();
+void RunRound(Store& store, DeviceTimes& times, Round round, FinishRound finish) {
+  std::make_shared<Runner>(store, times, std::move(round), std::move(finish))->Start();
 }
 
 }  // namespace lossd::server

@@ -1,6 +1,7 @@
 #ifndef LOSSD_SERVER_TRAINING_ROUND_H_
 #define LOSSD_SERVER_TRAINING_ROUND_H_
 
+#include "server/devices/device_times.h"
 #include "server/training/group.h"
 
 namespace lossd::server {
@@ -10,9 +11,9 @@ namespace lossd::server {
 using FinishRound = absl::AnyInvocable<Group::Replies(const Round&, Result<Outcome>)>;
 
 // Does a round's work on its parameters' devices: the sums, and then the norms or the updates. A
-// step changes nothing unless every device has the memory for it. If a device fails after that,
-// every parameter is marked as lost.
-void RunRound(Store& store, Round round, FinishRound finish);
+// step changes nothing unless every device has the memory for it, and a rank still waits for it. If
+// a device fails after that, every parameter is marked as lost.
+void RunRound(Store& store, DeviceTimes& times, Round round, FinishRound finish);
 
 }  // namespace lossd::server
 

@@ -35,7 +35,7 @@ Violation GroupLost() {
 
 Violation ShuttingDown() {
   return {.reason = reason::kShuttingDown,
-          .message = "the server is shutting down, so the other ranks cannot arrive.",
+          .message = "the server is shutting down, so this rank cannot wait for its turn.",
           .fix = "resume once it is back."};
 }
 
@@ -53,6 +53,7 @@ Violation Frozen(const Resident& resident) {
 }
 
 Status CheckJoin(const JoinRequest& request) {
+  if (!request.lease.empty()) LOSSD_RETURN_IF_ERROR(CheckLeaseId(request.lease));
   if (request.ranks < 1 || request.ranks > kMostRanks) {
     return BadOption("ranks", absl::StrCat(request.ranks), absl::StrCat("from 1 to ", kMostRanks),
                      "give the number of trainer processes.");
@@ -108,14 +109,14 @@ Status CheckTrainable(const Resident& resident) {
                       "move it to one device.");
 }
 
-Trainer::Trainer(Store& store) : store_(store), watcher_([this] { Watch(); }) {
+Trainer::Trainer(Store& store, DeviceTimes& times) : store_(store), times_(times) {
   store_.OnRemoval([this](const Resident& resident) { Forget(resident); });
 }
 
 Trainer::~Trainer() {
   store_.OnRemoval(nullptr);
   Close();
-  watcher_.join();
+  if (watcher_.joinable()) watcher_.join();
 }
 
 Result<Group*> Trainer::Find(const std::string& id) {
@@ -124,20 +125,21 @@ Result<Group*> Trainer::Find(const std::string& id) {
   return &found->second;
 }
 
-void Trainer::Join(JoinRequest request, Done<Ticket> done) {
+void Trainer::Join(JoinRequest request, const Cancellation& cancellation, Done<Ticket> done) {
   if (Status status = CheckJoin(request); !status.ok()) return done(std::move(status).error());
   const std::vector<std::string> names = NamesIn(request.parameters);
-  store_.access().Acquire(
-      Access::Mode::kChange, names,
-      [this, request = std::move(request), done = std::move(done)](Access::Grant grant) mutable {
-        Lock lock(mutex_);
-        Result<Ticket> ticket = JoinNow(request);
-        Group::Replies replies = std::exchange(replies_, {});
-        lock.unlock();
-        grant.reset();
-        Send(std::move(replies));
-        done(std::move(ticket));
-      });
+  store_.access().Acquire(Access::Mode::kChange, names, cancellation,
+                          [this, request = std::move(request),
+                           done = std::move(done)](Result<Access::Grant> grant) mutable {
+                            if (!grant.ok()) return done(std::move(grant).error());
+                            Lock lock(mutex_);
+                            Result<Ticket> ticket = JoinNow(request);
+                            Group::Replies replies = std::exchange(replies_, {});
+                            lock.unlock();
+                            grant->reset();
+                            Send(std::move(replies));
+                            done(std::move(ticket));
+                          });
 }
 
 Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
@@ -164,6 +166,16 @@ Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
   }
   if (id.empty()) id = store_.NewId();
   Group& group = groups_.try_emplace(id, id, *optimizer, 0, replies_).first->second;
+  const Result<int64_t> epoch =
+      group.Join(request.rank, request.ranks, request.lease, store_.bookkeeping());
+  if (!epoch.ok()) {
+    if (group.parameters().empty() && !group.in_round()) groups_.erase(id);
+    return epoch.error();
+  }
+  if (!request.lease.empty()) {
+    store_.TouchLease(request.lease);
+    cadences_[request.lease].Join(id);
+  }
   for (const Resident& resident : residents) {
     const auto enter = [&](StoredTensor& tensor) -> Status {
       tensor.info.group = id;
@@ -172,36 +184,39 @@ Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
     // One that has just been deleted has left again.
     if (store_.Change(resident.ref(), enter).ok()) group.AddParameter(resident);
   }
-  return Ticket{id, group.steps(), request.rank, group.Join(request.rank, request.ranks)};
+  return Ticket{id, group.steps(), request.rank, *epoch};
 }
 
 void Trainer::Change(const ResidentRef& ref, std::function<Status(StoredTensor&)> change,
-                     Done<Ok> done) {
-  store_.access().Acquire(
-      Access::Mode::kChange, {ref.name},
-      [this, ref, change = std::move(change), done = std::move(done)](Access::Grant grant) mutable {
-        Resident before;
-        const Result<StoredPtr> after = store_.Change(ref, [&](StoredTensor& tensor) {
-          before = tensor.info;
-          return change(tensor);
-        });
-        if (after.ok() && (*after)->info.group.empty()) Forget(before);
-        grant.reset();
-        done(after.ok() ? Status(Ok{}) : after.error());
-      });
+                     const Cancellation& cancellation, Done<Ok> done) {
+  store_.access().Acquire(Access::Mode::kChange, {ref.name}, cancellation,
+                          [this, ref, change = std::move(change),
+                           done = std::move(done)](Result<Access::Grant> grant) mutable {
+                            if (!grant.ok()) return done(std::move(grant).error());
+                            Resident before;
+                            const Result<StoredPtr> after =
+                                store_.Change(ref, [&](StoredTensor& tensor) {
+                                  before = tensor.info;
+                                  return change(tensor);
+                                });
+                            if (after.ok() && (*after)->info.group.empty()) Forget(before);
+                            grant->reset();
+                            done(after.ok() ? Status(Ok{}) : after.error());
+                          });
 }
 
-void Trainer::Leave(const ResidentRef& ref, Done<Ok> done) {
+void Trainer::Leave(const ResidentRef& ref, const Cancellation& cancellation, Done<Ok> done) {
   const auto leave = [](StoredTensor& tensor) -> Status {
     tensor.info.group.clear();
     tensor.optimizer = {};
     return Ok{};
   };
-  Change(ref, leave, std::move(done));
+  Change(ref, leave, cancellation, std::move(done));
 }
 
 void Trainer::ResetState(const ResidentRef& ref, int64_t steps,
-                         const std::vector<std::string>& keep, Done<Ok> done) {
+                         const std::vector<std::string>& keep, const Cancellation& cancellation,
+                         Done<Ok> done) {
   if (steps < 0 || steps >= kTooLarge)
     return done(BadOption("steps", absl::StrCat(steps), "a count", "give 0 for a fresh state."));
   const auto reset = [steps,
@@ -212,7 +227,7 @@ void Trainer::ResetState(const ResidentRef& ref, int64_t steps,
                   [&](const auto& entry) { return !kept.contains(entry.first); });
     return Ok{};
   };
-  Change(ref, reset, std::move(done));
+  Change(ref, reset, cancellation, std::move(done));
 }
 
 void Trainer::Forget(const Resident& resident) {
@@ -234,18 +249,17 @@ Result<Gradients> Trainer::GradientsOf(const Ticket& ticket) {
 Status Trainer::SetGradients(const Ticket& ticket, Gradients gradients) {
   const Lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(Group* const group, Find(ticket.group));
-  return group->SetGradients(ticket, std::move(gradients));
+  LOSSD_RETURN_IF_ERROR(group->SetGradients(ticket, std::move(gradients)));
+  const auto cadence = cadences_.find(group->ClientOf(ticket));
+  if (cadence != cadences_.end()) cadence->second.Backward(ticket.group);
+  return Ok{};
 }
 
 Status Trainer::ZeroGrad(const Ticket& ticket, const std::vector<std::string>& names) {
   const std::set<std::string> named(names.begin(), names.end());
   const Lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(Group* const group, Find(ticket.group));
-  LOSSD_ASSIGN_OR_RETURN(Gradients gradients, group->GradientsOf(ticket));
-  for (const auto& [incarnation, name] : group->parameters()) {
-    if (named.empty() || named.contains(name)) gradients.erase(incarnation);
-  }
-  return group->SetGradients(ticket, std::move(gradients));
+  return group->ZeroGrad(ticket, named);
 }
 
 void Trainer::Arrive(const Ticket& ticket, const std::optional<Hyperparameters>& step,
@@ -274,24 +288,69 @@ Group::Replies Trainer::Advance(const std::string& id) {
   if (found == groups_.end()) return {};
   Group& group = found->second;
   const bool ranks_wait = group.Expire();
-  if (group.parameters().empty() && !group.in_round()) {
+  if (group.parameters().empty() && !group.in_round() && !is_restoring_) {
     group.Dismiss(Error{{GroupLost()}});
+    for (auto& [lease, cadence] : cadences_) cadence.Forget(id);
     groups_.erase(found);
-  } else if (std::optional<Round> round = group.StartRound()) {
+  } else if (std::optional<Round> round = group.StartRound(MayStep(group))) {
     auto finish = [this, &group](const Round& finished, Result<Outcome> outcome) {
       const Lock lock(mutex_);
+      if (finished.step && outcome.ok()) {
+        for (const std::string& lease : group.Clients())
+          cadences_[lease].Step(finished.group, Cadence::Clock::now());
+      }
       group.FinishRound(finished, std::move(outcome));
+      stepped_.notify_one();
       return Advance(finished.group);
     };
     replies_.emplace_back([this, round = *std::move(round), finish]() mutable {
-      RunRound(store_, std::move(round), finish);
+      RunRound(store_, times_, std::move(round), finish);
     });
   } else if (closed_) {
     group.Dismiss(Error{{ShuttingDown()}});
   } else if (ranks_wait) {
+    if (!watcher_.joinable()) watcher_ = std::thread([this] { Watch(); });
     rank_waits_.notify_one();
   }
   return std::exchange(replies_, {});
+}
+
+void Trainer::AdvanceAll(Lock lock) {
+  Group::Replies replies;
+  for (auto next = groups_.begin(); next != groups_.end();) {
+    const std::string id = next++->first;
+    std::ranges::move(Advance(id), std::back_inserter(replies));
+  }
+  lock.unlock();
+  Send(std::move(replies));
+}
+
+std::map<std::string, std::set<std::string>> Trainer::Clients() {
+  const Lock lock(mutex_);
+  std::map<std::string, std::set<std::string>> clients;
+  for (const auto& [id, group] : groups_) clients[id] = group.Clients();
+  return clients;
+}
+
+std::vector<Group::Holding> Trainer::Holdings() {
+  const Lock lock(mutex_);
+  std::vector<Group::Holding> holdings;
+  for (const auto& [id, group] : groups_) group.AddHoldings(holdings);
+  return holdings;
+}
+
+void Trainer::DropGradientsOf(const std::string& lease) {
+  Lock lock(mutex_);
+  cadences_.erase(lease);
+  for (auto& [id, group] : groups_) group.DropGradientsOf(lease);
+  AdvanceAll(std::move(lock));
+}
+
+void Trainer::RemoveClient(const std::string& lease) {
+  Lock lock(mutex_);
+  cadences_.erase(lease);
+  for (auto& [id, group] : groups_) group.RemoveClient(lease);
+  AdvanceAll(std::move(lock));
 }
 
 void Trainer::Watch() {
@@ -327,31 +386,6 @@ Result<GroupState> Trainer::StateOf(const Resident& parameter) {
   const Lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(const Group* const group, Find(parameter.group));
   return GroupState{&group->optimizer(), group->steps()};
-}
-
-Status Trainer::Restore(std::vector<NewTensor> tensors,
-                        const std::map<std::string, GroupState>& groups) {
-  std::map<std::string, std::string> ids;
-  Lock lock(mutex_);
-  for (const auto& [key, state] : groups) {
-    const std::string& id = ids[key] = store_.NewId();
-    groups_.try_emplace(id, id, *state.optimizer, state.steps, replies_);
-  }
-  lock.unlock();  // The store tells of the tensors that these replace.
-  for (NewTensor& tensor : tensors) {
-    if (!tensor.group.empty()) tensor.group = ids.at(tensor.group);
-  }
-  const Result<std::vector<StoredPtr>> inserted = store_.Insert(std::move(tensors));
-  lock.lock();
-  for (const StoredPtr& stored : inserted.ok() ? *inserted : std::vector<StoredPtr>{}) {
-    const Result<Group*> group = Find(stored->info.group);
-    if (group.ok() && store_.Find(stored->info.ref()).ok()) (*group)->AddParameter(stored->info);
-  }
-  for (const auto& [key, id] : ids) {
-    if (const Result<Group*> group = Find(id); group.ok() && (*group)->parameters().empty())
-      groups_.erase(id);
-  }
-  return inserted.ok() ? Status(Ok{}) : inserted.error();
 }
 
 }  // namespace lossd::server

@@ -4,6 +4,8 @@
 #include <condition_variable>
 #include <thread>
 
+#include "server/devices/device_times.h"
+#include "server/training/cadence.h"
 #include "server/training/group.h"
 
 namespace lossd::server {
@@ -14,6 +16,7 @@ struct JoinRequest {
   std::string optimizer;
   int rank = 0;
   int ranks = 1;
+  std::string lease;
 };
 
 struct Hyperparameters {
@@ -27,25 +30,38 @@ struct GroupState {
   int64_t steps = 0;
 };
 
+// A job's named residents at one moment. No step changes them while `hold` lives.
+struct Still {
+  std::vector<StoredPtr> tensors;
+  std::map<std::string, GroupState> groups;
+  int64_t changes = 0;  // The store's count.
+  std::shared_ptr<void> hold;
+};
+
+enum class Moment : uint8_t {
+  kBetweenSteps,
+  kBetweenTurns,  // Also, no trainer has stepped one of its groups and not yet another.
+};
+
 Status CheckTrainable(const Resident& resident);
 
-// The server's groups. Thread-safe. No method waits: each `done` or waiter is called once, before
-// the method returns or later on any thread.
+// A job's groups. Thread-safe. No method but HoldStill waits: each `done` or waiter is called once,
+// before the method returns or later on any thread.
 class Trainer {
  public:
   template <class T>
   using Done = absl::AnyInvocable<void(Result<T>)>;
 
-  explicit Trainer(Store& store);
+  Trainer(Store& store, DeviceTimes& times);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
   // `done` gets the rank's first ticket.
-  void Join(JoinRequest request, Done<Ticket> done);
-  void Leave(const ResidentRef& ref, Done<Ok> done);
+  void Join(JoinRequest request, const Cancellation& cancellation, Done<Ticket> done);
+  void Leave(const ResidentRef& ref, const Cancellation& cancellation, Done<Ok> done);
   void ResetState(const ResidentRef& ref, int64_t steps, const std::vector<std::string>& keep,
-                  Done<Ok> done);
+                  const Cancellation& cancellation, Done<Ok> done);
 
   // A backward request adds to a copy of its rank's gradients, and sets them if it succeeds whole.
   Result<Gradients> GradientsOf(const Ticket& ticket);
@@ -59,8 +75,17 @@ class Trainer {
 
   // Fails for a frozen resident.
   Result<GroupState> StateOf(const Resident& parameter);
+  // Waits for such a moment, and lets steps go on meanwhile. One caller at a time.
+  Result<Still> HoldStill(Moment moment, const Cancellation& cancellation);
   // Inserts tensors into the store, all or none. Their `group` is a key of `groups`, or empty.
   Status Restore(std::vector<NewTensor> tensors, const std::map<std::string, GroupState>& groups);
+
+  // The leases of the clients that have joined each group.
+  std::map<std::string, std::set<std::string>> Clients();
+  std::vector<Group::Holding> Holdings();
+  // As Group's, in every group.
+  void DropGradientsOf(const std::string& lease);
+  void RemoveClient(const std::string& lease);
 
   // From now on, a rank that would have to wait for another gets SHUTTING_DOWN.
   void Close();
@@ -68,22 +93,39 @@ class Trainer {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // Which steps may start.
+  enum class Gate : uint8_t { kOpen, kOnlyToEndTurns, kClosed };
+
   Result<Group*> Find(const std::string& id);
   Result<Ticket> JoinNow(const JoinRequest& request);
-  void Change(const ResidentRef& ref, std::function<Status(StoredTensor&)> change, Done<Ok> done);
+  void Change(const ResidentRef& ref, std::function<Status(StoredTensor&)> change,
+              const Cancellation& cancellation, Done<Ok> done);
   void Forget(const Resident& resident);
   // Starts the group's next round if it is ready, or ends the group if it is empty. The result is
   // to be called without the lock.
   Group::Replies Advance(const std::string& id);
+  // Advances every group, and unlocks.
+  void AdvanceAll(Lock lock);
   void Watch();
 
+  bool IsBetweenSteps(const std::string& lease) const;
+  bool MayStep(const Group& group) const;
+  // What stands in the way of a moment. Each entry changes when its group or client steps.
+  std::set<std::string> Obstacles(Moment moment) const;
+  Status AwaitMoment(Moment moment, const Cancellation& cancellation, Lock& lock);
+
   Store& store_;
+  DeviceTimes& times_;
   std::mutex mutex_;
   std::condition_variable rank_waits_;
   Group::Replies replies_;
   std::map<std::string, Group> groups_;
+  std::map<std::string, Cadence> cadences_;  // By lease.
+  Gate gate_ = Gate::kOpen;
+  std::condition_variable stepped_;
+  bool is_restoring_ = false;  // New groups are empty for a moment then.
   bool closed_ = false;
-  std::thread watcher_;
+  std::thread watcher_;  // From the first wait on.
 };
 
 }  // namespace lossd::server

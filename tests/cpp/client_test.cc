@@ -35,9 +35,9 @@ class CppClient : public testing::Test {
   std::vector<float> values = std::vector<float>(750'000);
   server::TestEngine engine{server::OpaqueDevices(), "cpu:0,cpu:1", "second=cpu:1"};
   server::ReplyBuffers replies{engine.engine().pools, 64 << 20};
-  server::Metrics metrics{engine.engine().pools, replies};
-  std::unique_ptr<server::Server> server =
-      *server::Server::Start(engine.engine(), replies, nullptr, metrics, {"127.0.0.1:0"});
+  server::Metrics metrics{engine.engine().pools, engine.jobs(), replies};
+  std::unique_ptr<server::Server> server = *server::Server::Start(
+      {engine.engine().pools, engine.jobs(), replies, metrics}, {"127.0.0.1:0"});
   Client client{server->address()};
 };
 
@@ -107,8 +107,8 @@ TEST_F(CppClient, WaitsOutAnOverloadAlsoWithARequestThatIsSentOnce) {
 TEST_F(CppClient, BalancesOverTheServersThatAreUpAndChangesNone) {
   server::TestEngine other_engine(server::CpuDevices(), "cpu:7");
   const server::ReplyBuffers other_replies(other_engine.engine().pools, 64 << 20);
-  auto other = *server::Server::Start(other_engine.engine(), other_replies, nullptr, metrics,
-                                      {"127.0.0.1:0"});
+  auto other = *server::Server::Start(
+      {other_engine.engine().pools, other_engine.jobs(), other_replies, metrics}, {"127.0.0.1:0"});
   Client balancing(server->address() + ", " + other->address());
   const std::vector<int32_t> rows = {1};
   Call call = LookUp(rows, LargeTable());
@@ -126,7 +126,7 @@ TEST_F(CppClient, BalancesOverTheServersThatAreUpAndChangesNone) {
 
 TEST_F(CppClient, SharesMemoryAndItsResultsOutliveLaterCallsAndItself) {
   const std::string address = "unix:" + testing::TempDir() + "lossd-" + std::to_string(getpid());
-  auto local = *server::Server::Start(engine.engine(), replies, nullptr, metrics,
+  auto local = *server::Server::Start({engine.engine().pools, engine.jobs(), replies, metrics},
                                       {.address = address, .shared_memory = true});
   const std::vector<int32_t> rows = {1};
   std::vector<Tensor> gradients;

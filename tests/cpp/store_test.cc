@@ -54,19 +54,20 @@ TEST_F(Residents, AreListedByPrefixInPages) {
 }
 
 TEST_F(Residents, UnnamedOnesLastWhileTheirLeaseIsHeld) {
-  store.leases().Hold("held");
+  engine.engine().job->leases().Hold("held");
   const Resident held = *Put({.lease = "held"});
   const Resident abandoned = *Put({.lease = "never held"});
   ASSERT_TRUE(Put({.name = "named", .lease = "never held"}).ok());
   EXPECT_TRUE(Eventually([&] { return !store.Find(abandoned.ref()).ok(); }));
   EXPECT_EQ(Names(), (std::vector<std::string>{"named", held.name}));
-  store.leases().Drop("held");
+  engine.engine().job->leases().Drop("held");
   EXPECT_TRUE(Eventually([&] { return Names() == std::vector<std::string>{"named"}; }));
 }
 
 TEST(Leases, OutliveABreakShorterThanTheGrace) {
   std::atomic<int> ended = 0;
-  Leases leases(std::chrono::hours(1), [&](const std::string&) { ++ended; });
+  Leases leases(std::chrono::hours(1),
+                {.on_lapse = [&](const std::string&) { return ++ended > 0; }});
   leases.Hold("a");
   leases.Drop("a");
   std::this_thread::sleep_for(std::chrono::milliseconds(50));

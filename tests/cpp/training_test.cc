@@ -26,7 +26,7 @@ class Training : public testing::Test {
     for (const char* name : {"cpu:0", "cpu:1"})
       EXPECT_TRUE(engine.Put({name}, arena.Floats({2, 1}, {0, 0}), {name}).ok());
     ticket = *Later<Ticket>([&](const auto& done) {
-                trainer.Join({{{"cpu:0"}, {"cpu:1"}}, "sgd"}, done);
+                trainer.Join({{{"cpu:0"}, {"cpu:1"}}, "sgd"}, {}, done);
               }).get();
   }
 
@@ -63,7 +63,7 @@ class Training : public testing::Test {
 
   Arena arena;
   TestEngine engine{OpaqueDevices(), "cpu:0,cpu:1"};
-  Trainer& trainer = engine.engine().trainer;
+  Trainer& trainer = engine.engine().trainer();
   Ticket ticket;
 };
 
@@ -107,12 +107,9 @@ TEST_F(Training, AStepAfterAdmissionIsSeenWholeOrMakesAPinnedCallStale) {
 
 TEST_F(Training, HalfAStepIsNeitherServedNorSaved) {
   const std::string folder = testing::TempDir() + "lossd-half-step-" + std::to_string(getpid());
-  const auto checkpoints =
-      *Checkpoints::Open(engine.engine().pools, engine.store(), trainer, folder, {});
-  const auto save = [&] {
-    return Blame(
-        Later<Checkpoint>([&](const auto& done) { checkpoints->Save("good", done); }).get());
-  };
+  const auto data_dir = *DataDir::Open(folder);
+  JobCheckpoints checkpoints(engine.engine().pools, *data_dir, engine.engine().job);
+  const auto save = [&] { return Blame(checkpoints.Save("good", {})); };
   ASSERT_EQ(save(), "ok");
   ASSERT_EQ(Blame(engine.Compute(Backward())), "ok");
 
@@ -127,9 +124,7 @@ TEST_F(Training, HalfAStepIsNeitherServedNorSaved) {
   EXPECT_EQ(Blame(engine.Compute(Lookup("cpu:0"))), "STATE_LOST weight");
   EXPECT_EQ(Blame(Step().get()), "STATE_LOST name");
   EXPECT_EQ(save(), "STATE_LOST name");
-  EXPECT_EQ(
-      Blame(Later<Checkpoint>([&](const auto& done) { checkpoints->Restore("", done); }).get()),
-      "ok");
+  EXPECT_EQ(Blame(checkpoints.RollBack("", {}, {})), "ok");
   EXPECT_EQ(FirstOf("cpu:0"), 0);
   std::filesystem::remove_all(folder);
 }

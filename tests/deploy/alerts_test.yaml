@@ -47,6 +47,40 @@ tests:
               summary: cuda:0 of a has failed. Check the GPU and its driver.
       - {alertname: LossdDeviceFailed, eval_time: 20m}
 
+  - name: a GPU is missing if the server says so or has lost it, but not if the server is down
+    interval: 1m
+    input_series:
+      - {series: 'lossd_device_missing{job="lossd", instance="a", device="cuda:0"}', values: 0x20}
+      - {series: 'lossd_device_missing{job="lossd", instance="a", device="cuda:1"}', values: 1x20}
+      - {series: 'up{job="lossd", instance="b"}', values: 1x20}
+      - {series: 'lossd_device_healthy{job="lossd", instance="b", device="cuda:0"}', values: 1x20}
+      - {series: 'lossd_device_healthy{job="lossd", instance="b", device="cuda:1"}', values: 1x5 stale}
+      - {series: 'up{job="lossd", instance="c"}', values: 1x5 0x15}
+      - {series: 'lossd_device_healthy{job="lossd", instance="c", device="cuda:0"}', values: 1x5 stale}
+    alert_rule_test:
+      - alertname: LossdDeviceMissing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: lossd, instance: a, device: "cuda:1", severity: critical}
+            exp_annotations:
+              summary: a serves without cuda:1. Check the GPU and its driver, and restart.
+          - exp_labels: {job: lossd, instance: b, device: "cuda:1", severity: critical}
+            exp_annotations:
+              summary: b serves without cuda:1. Check the GPU and its driver, and restart.
+
+  - name: one suspended job is enough
+    interval: 1m
+    input_series:
+      - {series: 'lossd_jobs_suspended{job="lossd", instance="a"}', values: 1x5}
+      - {series: 'lossd_jobs_suspended{job="lossd", instance="b"}', values: 0x5}
+    alert_rule_test:
+      - alertname: LossdJobSuspended
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {job: lossd, instance: a, severity: critical}
+            exp_annotations:
+              summary: a could not restore the checkpoint of a job. See lossctl top.
+
   - name: the first failed checkpoint counts, as does a later one, but not an old one
     interval: 1m
     input_series:

@@ -51,6 +51,8 @@ def test_the_schema_has_each_value_and_no_other():
         ({"image": {}}, "image.repository is empty"),
         ({"auth": {}}, "Fix: set auth.tokenSecret"),
         ({"auth": {"tlsSecret": "server"}}, "Fix: set auth.tokenSecret"),
+        ({"auth": {"tokenSecret": "token"}}, "as plain text. Fix: set auth.tlsSecret"),
+        ({"auth": {"tlsSecret": "server", "allowPlainText": True}}, "no effect beside TLS"),
         ({"auth": {"clientCaSecret": "clients"}}, "Fix: set auth.tlsSecret"),
         ({"auth": {"tokenSecret": "token", "allowUnauthenticated": True}}, "has no effect"),
         ({"resources": {"limits": {"nvidia.com/gpu": 2}}}, "Fix: set gpus.count"),
@@ -112,6 +114,11 @@ def test_a_pod_names_the_gpus_that_it_asks_for():
     assert container["resources"]["limits"]["nvidia.com/mig-1g.10gb"] == 2
     assert "--devices=cuda:0,cuda:1" in container["args"]
     assert "env" not in container
+
+
+def test_devices_in_the_extra_flags_replace_the_charts_own():
+    args = container_of({**LEAST, "extraArgs": ["--devices=cuda:0,cpu:1"]})["args"]
+    assert [flag for flag in args if "--devices" in flag] == ["--devices=cuda:0,cpu:1"]
 
 
 def test_a_pod_that_asks_for_no_gpu_is_shown_none():

@@ -21,7 +21,7 @@ def test_compose_builds_this_checkout_for_the_gpus():
     assert service["build"]["context"] == str(ROOT)
     assert service["environment"] == {"LOSSD_TOKEN": "secret"}
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
-    assert service["command"] == [f"--data_dir={service['volumes'][0]['target']}"]
+    assert f"--data_dir={service['volumes'][0]['target']}" in (ROOT / "Dockerfile").read_text()
 
 
 def test_compose_for_the_cpu_replaces_both_bases_and_asks_for_no_gpu():

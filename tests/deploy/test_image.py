@@ -93,10 +93,13 @@ def test_it_is_healthy_only_while_it_serves(container):
         assert not container.is_healthy()
 
 
-def test_checkpoints_in_its_data_folder_outlive_the_server(container):
-    with container.serving("--allow_unauthenticated", "--data_dir=/data"):
+def test_with_no_flag_for_it_checkpoints_go_to_a_volume(container, mount):
+    (folder,) = container.config["Volumes"]
+    volume = mount(folder)
+    with container.serving("--allow_unauthenticated"):
         container.run(*lossctl("create", "table", "4,2"))
-    with container.serving("--allow_unauthenticated", "--data_dir=/data"):
+    assert list(volume.glob("*-auto"))
+    with container.serving("--allow_unauthenticated"):
         assert "table" in container.run(*lossctl("list"))
 
 
@@ -198,7 +201,12 @@ def test_a_training_pod_restores_from_its_volume(container, mount, work):
 
 
 def test_a_pod_that_cannot_use_its_gpu_does_not_serve_without_it(container, mount):
-    pod = Pod(container, mount, {**LEAST, "auth": {"allowUnauthenticated": True}}, {})
+    pod = Pod(
+        container,
+        mount,
+        {**LEAST, "auth": {"allowUnauthenticated": True, "allowPlainText": True}},
+        {},
+    )
     done = container.attempt(*container.config["Entrypoint"], *pod.spec["args"])
     assert done.returncode == 1
     assert "cuda:0" in done.stderr

@@ -14,7 +14,10 @@ CHART = ROOT / "deploy/helm/lossd"
 ALERTS = CHART / "files/alerts.yaml"
 
 # The least that the chart accepts, and each mode with every value that it takes.
-LEAST = {"image": {"repository": "registry.example/lossd"}, "auth": {"tokenSecret": "token"}}
+LEAST = {
+    "image": {"repository": "registry.example/lossd"},
+    "auth": {"tokenSecret": "token", "allowPlainText": True},
+}
 FULL = {
     mode: yaml.safe_load((ROOT / f"tests/deploy/{mode}.yaml").read_text())
     for mode in ("stateless", "training")

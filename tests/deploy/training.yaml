@@ -1,7 +1,7 @@
 mode: training
 replicas: 2
 image: {repository: registry.example/lossd}
-auth: {tokenSecret: token}
+auth: {tokenSecret: token, allowPlainText: true}
 gpus: {count: 0}
 storage: {size: 1Ti, className: fast}
 shutdown: {checkpointSeconds: 900}

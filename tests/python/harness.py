@@ -1,10 +1,12 @@
 """Real server processes on loopback, and helpers that the tests share."""
 
+import atexit
 import contextlib
 import dataclasses
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,7 +22,12 @@ LOSSCTL = BUILD / "bin/lossctl"
 SIMULATOR = BUILD / "gpusim"
 SANITIZED = "LOSSD_SANITIZED" in os.environ  # ASan's own memory then hides the server's.
 
-os.environ.pop("LOSSD_TOKEN", None)  # Every server and client would take it.
+# Every server and client would take these.
+os.environ.pop("LOSSD_TOKEN", None)
+os.environ.pop("LOSSD_JOB", None)
+_STATE_HOME = tempfile.TemporaryDirectory()
+atexit.register(_STATE_HOME.cleanup)
+os.environ["XDG_STATE_HOME"] = _STATE_HOME.name
 
 # With LOSSD_TEST_GPUS set to "simulated" or "real", the shared server's two devices are GPUs.
 # Beside a lone real one, the second is the CPU.

@@ -119,7 +119,7 @@ Result<Resident> TestEngine::Replicate(const std::string& name, const std::strin
 }
 
 std::string TestEngine::Read(const std::string& name, size_t replica) {
-  return Download((*store_.Find({name}))->replicas.at(replica));
+  return Download((*store().Find({name}))->replicas.at(replica));
 }
 
 std::string Blame(const Error& error) {

@@ -60,8 +60,9 @@ class TestEngine {
   explicit TestEngine(const Pools::DeviceMaker& make_device, const std::string& devices = "",
                       const std::string& pools = "");
 
-  Engine engine() { return {pools_, store_, trainer_}; }
-  Store& store() { return store_; }
+  Engine engine() { return {pools_, job_}; }
+  Jobs& jobs() { return jobs_; }
+  Store& store() { return job_->store(); }
   Device& device(const std::string& name) { return **pools_.FindDevice(name, ""); }
   const Pool& default_pool() const { return pools_.default_pool(); }
   OpaqueDevice& opaque(const std::string& name) {
@@ -82,8 +83,8 @@ class TestEngine {
 
  private:
   const Pools pools_;
-  Store store_{std::chrono::milliseconds(50)};
-  Trainer trainer_{store_};
+  Jobs jobs_{pools_, {.lease_grace = std::chrono::milliseconds(50)}};
+  const JobPtr job_ = *jobs_.Open(kDefaultJob);
 };
 
 // The reason of a failure and the arguments at fault, as in "SHAPE_MISMATCH input,target"; or "ok".

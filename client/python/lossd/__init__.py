@@ -6,6 +6,7 @@ from lossd._client import Client, connect
 from lossd._errors import ArgumentSummary, Error, Violation
 from lossd._group import Group
 from lossd._info import DeviceInfo, OpInfo, ServerInfo
+from lossd._jobs import JobInfo, JobUsage
 from lossd._placed import Placed, on
 from lossd._resident import Resident
 from lossd._serve import serve
@@ -20,6 +21,8 @@ __all__ = [
     "DeviceInfo",
     "Error",
     "Group",
+    "JobInfo",
+    "JobUsage",
     "OpInfo",
     "Placed",
     "Resident",

@@ -1,10 +1,11 @@
-"""The server's checkpoints."""
+"""A job's checkpoints."""
 
 from __future__ import annotations
 
 import builtins
 from dataclasses import dataclass
 
+from lossd._lease import Lease
 from lossd._transport import Transport
 from lossd.v1 import checkpoints_pb2 as messages
 
@@ -19,23 +20,35 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """What `Client.checkpoints` is. Each holds every named resident, with its optimizer state."""
+    """What `Client.checkpoints` is. Each holds the job's named residents, and their state."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, lease: Lease) -> None:
         self._transport = transport
+        self._lease = lease
+        self._last_group = ""  # By which a server knows that it has restarted since.
 
     def save(self, name: str | None = None) -> Checkpoint:
-        """Returns once it is on disk. It replaces an earlier one of that name."""
-        request = messages.SaveCheckpointRequest(name=name or "")
+        """Returns once it is on disk. It replaces an earlier one of that name.
+
+        It gives STATE_LOST if the server has restarted since this client last joined a group.
+        """
+        request = messages.SaveCheckpointRequest(name=name or "", group=self._last_group)
         saved = self._transport.unary("SaveCheckpoint", request, messages.SaveCheckpointResponse)
         return _decode(saved.checkpoint)
 
-    def restore(self, name: str | None = None) -> Checkpoint:
-        """By default the newest. Handles on the residents that it replaces give STATE_LOST."""
-        request = messages.RestoreCheckpointRequest(name=name or "")
+    def restore(self, name: str | None = None, *, force: bool = False) -> Checkpoint:
+        """The newest of that name, the one in that folder, or by default the newest of all.
+
+        Handles on the residents that it replaces give STATE_LOST. If another client is training
+        one, it gives IN_USE, unless it is forced.
+        """
+        request = messages.RestoreCheckpointRequest(
+            name=name or "", force=force, lease=self._lease.id_if_held()
+        )
         restored = self._transport.unary(
             "RestoreCheckpoint", request, messages.RestoreCheckpointResponse
         )
+        self._last_group = ""
         return _decode(restored.checkpoint)
 
     def list(self) -> builtins.list[Checkpoint]:
@@ -45,7 +58,7 @@ class Checkpoints:
         return [_decode(checkpoint) for checkpoint in listed.checkpoints]
 
     def delete(self, name: str) -> None:
-        """Removes it from the disk."""
+        """Removes one from the disk: the newest of that name, or the one in that folder."""
         request = messages.DeleteCheckpointRequest(name=name)
         self._transport.unary("DeleteCheckpoint", request, messages.DeleteCheckpointResponse)
 

@@ -20,13 +20,14 @@ from lossd._checkpoints import Checkpoints
 from lossd._errors import local_error
 from lossd._group import Group
 from lossd._info import OpInfo, ServerInfo, decode_info
+from lossd._jobs import JobInfo, decode_job
 from lossd._lease import Lease
 from lossd._placed import device_name, on
 from lossd._request import Request
 from lossd._resident import Resident, reference, upload
 from lossd._tls import Tls
 from lossd._transport import Transport
-from lossd.v1 import describe_pb2, residents_pb2, training_pb2
+from lossd.v1 import describe_pb2, jobs_pb2, residents_pb2, training_pb2
 
 _MOST_FUTURES_AT_ONCE = 16
 
@@ -34,6 +35,7 @@ _MOST_FUTURES_AT_ONCE = 16
 def connect(
     address: str | Sequence[str] = "127.0.0.1:50051",
     *,
+    job: str | None = None,
     balance: bool = False,
     token: str | None = None,
     tls: Tls | None = None,
@@ -43,6 +45,8 @@ def connect(
 ) -> Client:
     """Returns a client of the server at HOST:PORT or unix:PATH. It connects at its first request.
 
+    A `job` has its own names, groups and checkpoints: by default that of LOSSD_JOB, else "default".
+
     `pool` pins every request. `default_device` places new tensors and modules, and calls that
     nothing else places. `timeout` is in seconds, for each request with its retries; by default
     there is none. `token` is the server's, by default from LOSSD_TOKEN.
@@ -51,7 +55,7 @@ def connect(
     that would change one server's state are refused. A list of several IP:PORT implies it.
     """
     token = os.environ.get("LOSSD_TOKEN") if token is None else token
-    transport = Transport(Address.parse(address, balance=balance), token, tls, timeout)
+    transport = Transport(Address.parse(address, balance=balance), token, tls, timeout, job)
     return Client(transport, pool, default_device)
 
 
@@ -61,17 +65,22 @@ class Client:
     def __init__(self, transport: Transport, pool: str | None, default_device: object) -> None:
         self.pool = pool
         self.default_device = default_device
-        self.checkpoints = Checkpoints(transport)
         self._transport = transport
         self._lease = Lease(transport)
+        self.checkpoints = Checkpoints(transport, self._lease)
         self._result_sizes: dict[object, int] = {}
         self._executor = ThreadPoolExecutor(_MOST_FUTURES_AT_ONCE, "lossd")
-        weakref.finalize(self, self._lease.drop)
+        weakref.finalize(self, self._lease.release_soon).atexit = False
 
     @property
     def address(self) -> str:
         """For `connect` in another process, or for `lossctl --server`."""
         return self._transport.address.target
+
+    @property
+    def job(self) -> str:
+        """Whose residents and checkpoints it uses."""
+        return self._transport.job
 
     def close(self) -> None:
         """Waits for the futures, frees the unnamed tensors, and disconnects."""
@@ -92,6 +101,22 @@ class Client:
         return decode_info(
             self._transport.unary("Describe", request, describe_pb2.DescribeResponse)
         )
+
+    def jobs(self) -> dict[str, JobInfo]:
+        """All of the server's, by name. The residents from --load are under the empty name."""
+        request = jobs_pb2.ListJobsRequest()
+        listed = self._transport.unary("ListJobs", request, jobs_pb2.ListJobsResponse)
+        return {job.name: decode_job(job) for job in listed.jobs}
+
+    def delete_job(self, name: str | None = None, *, force: bool = False) -> None:
+        """Frees the residents and state of a job, by default this client's. Its checkpoints stay.
+
+        If another client is training in it, this gives IN_USE, unless it is forced.
+        """
+        request = jobs_pb2.DeleteJobRequest(
+            job=self.job if name is None else name, force=force, lease=self._lease.id_if_held()
+        )
+        self._transport.unary("DeleteJob", request, jobs_pb2.DeleteJobResponse)
 
     def compute(
         self,
@@ -259,7 +284,11 @@ class Client:
         this rank waits for the others. Joining again drops the rank's gradient.
         """
         request = training_pb2.JoinGroupRequest(
-            parameters=map(reference, parameters), optimizer=optimizer, rank=rank, ranks=ranks
+            parameters=map(reference, parameters),
+            optimizer=optimizer,
+            rank=rank,
+            ranks=ranks,
+            lease=self._lease.id(),
         )
 
         def send(
@@ -268,7 +297,9 @@ class Client:
             backward = self._request(calls, pool, snapshot=False, ticket=ticket)
             return backward.send(self._transport, self._resident)
 
-        return Group(self._transport, send, request, timeout)
+        group = Group(self._transport, send, request, timeout)
+        self.checkpoints._last_group = group._joined.group
+        return group
 
     def _request(self, calls: Sequence[Call], pool: str | None, **keywords: Any) -> Request:
         self._transport.check_process()

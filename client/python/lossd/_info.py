@@ -39,6 +39,7 @@ class ServerInfo:
     devices: dict[str, DeviceInfo]
     pools: dict[str, list[str]]
     ops: dict[str, OpInfo]
+    missing_devices: list[str]
 
 
 def decode_info(proto: describe_pb2.DescribeResponse) -> ServerInfo:
@@ -48,6 +49,7 @@ def decode_info(proto: describe_pb2.DescribeResponse) -> ServerInfo:
         devices={device.name: _device(device) for device in proto.devices},
         pools={pool.name: list(pool.devices) for pool in proto.pools},
         ops={op.name: _op(op) for op in proto.ops},
+        missing_devices=list(proto.missing_devices),
     )
 
 

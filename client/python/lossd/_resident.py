@@ -25,7 +25,8 @@ class Resident:
     """A tensor on the server. Pass it as an argument in place of an array.
 
     It means this very tensor: if another takes its name, or the server restarts, using it gives
-    STATE_LOST. `version`, `revision`, `devices` and `group` are as this handle last saw them.
+    STATE_LOST. `version`, `revision`, `devices`, `group` and `state_bytes` (of its optimizer)
+    are as this handle last saw them.
     """
 
     def __init__(self, client: Client, transport: Transport, proto: residents_pb2.Resident) -> None:
@@ -122,6 +123,7 @@ class Resident:
         self.revision: str = proto.revision
         self.devices: list[str] = list(proto.devices)
         self.group = proto.group
+        self.state_bytes: int = proto.state_bytes
 
     def _get(self) -> residents_pb2.GetTensorResponse:
         request = residents_pb2.GetTensorRequest(resident=reference(self))

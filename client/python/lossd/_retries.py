@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import re
 
@@ -21,18 +22,19 @@ _OF_ONE_SERVER = {"UNAVAILABLE", "DEVICE_FAILED", "SHUTTING_DOWN"}
 _chance = random.Random()  # Its own, so that a retry does not change a seeded program's draws.
 
 
-def _most_retries(error: Error, *, once: bool, balances: bool) -> int:
+def _most_retries(error: Error, *, once: bool, balances: bool) -> float:
     if balances and error.reason in _OF_ONE_SERVER:
         return _BALANCING_RETRIES
     if error.reason == "UNAVAILABLE" and _TURNED_AWAY.search(str(error)):
         return _TURNED_AWAY_PATIENCE * len(_PAUSES)
-    is_lost = error.reason in _LOST_ON_THE_WAY and not once
-    return len(_PAUSES) if is_lost or error.reason == "OVERLOADED" else 0
+    if error.reason == "OVERLOADED":
+        return math.inf  # Nothing was done, and what it needs will come free.
+    return len(_PAUSES) if error.reason in _LOST_ON_THE_WAY and not once else 0
 
 
 def pause_after(error: Error, retries: int, *, once: bool, balances: bool) -> float | None:
     """In seconds; or None if the request is not to be sent again."""
-    if retries >= _most_retries(error, once=once, balances=balances):
+    if not _PAUSES or retries >= _most_retries(error, once=once, balances=balances):
         return None
     pause = max(_PAUSES[min(retries, len(_PAUSES) - 1)], error.retry_after or 0)
     # At random, so that clients which were refused together do not return together.

@@ -25,10 +25,11 @@ _LONGEST_SOCKET_PATH = 103
 _LINES_KEPT = 20
 
 
-def serve(**flags: object) -> Client:
+def serve(*, job: str | None = None, **flags: object) -> Client:
     """Starts a server, and returns a client that owns it. It needs `lossd[server]`.
 
-    The keywords are the server's flags, as in `devices="cpu:0,cpu:1", data_dir="runs"`. It listens
+    `job` is the client's, as for `connect`.
+    The other keywords are the server's flags, as in `devices="cpu:0,cpu:1", data_dir="runs"`. It listens
     on a unix socket that only this user can reach, with shared memory. When the client closes, as
     at the end of a `with` block, or this process ends, the server stops as at SIGTERM, and so saves
     its checkpoint. If it fails to start or to stop, a lossd.Error has its message.
@@ -47,8 +48,9 @@ def serve(**flags: object) -> Client:
         cleanup.callback(server.stop)
         server.wait_until_ready()
         token_file = given.get("token_file")
-        token = Path(token_file).read_text() if token_file else os.environ.get("LOSSD_TOKEN")
-        return _Owner(Transport(address, token, tls=None, timeout=None), cleanup.pop_all())
+        token = Path(token_file).read_text("utf-8") if token_file else os.environ.get("LOSSD_TOKEN")
+        transport = Transport(address, token, tls=None, timeout=None, job=job)
+        return _Owner(transport, cleanup.pop_all())
 
 
 class _Owner(Client):

@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -37,9 +38,14 @@ _SERVICES = {
     ),
     **{f"{verb}Checkpoint": "Checkpoint" for verb in ("Save", "Restore", "Delete")},
     "ListCheckpoints": "Checkpoint",
+    "ListJobs": "Job",
+    "DeleteJob": "Job",
 }
-# A second one of these would fail, or undo what came between.
-_SENT_ONCE = {"DeleteTensor", "DeleteCheckpoint", "RestoreCheckpoint", "ReleaseLease"}
+# A second one of these would fail, undo what came between, or act on a server that has restarted.
+_SENT_ONCE = {
+    *("DeleteTensor", "DeleteJob", "ReleaseLease"),
+    *("SaveCheckpoint", "RestoreCheckpoint", "DeleteCheckpoint"),
+}
 # Any of a balancing client's servers can answer these, unless they are to go only once.
 _STATELESS = {
     *("Describe", "Compute", "ComputeStream", "ChooseDevice"),
@@ -66,14 +72,22 @@ class Transport:
     """
 
     def __init__(
-        self, address: Address, token: str | None, tls: Tls | None, timeout: float | None
+        self,
+        address: Address,
+        token: str | None,
+        tls: Tls | None,
+        timeout: float | None,
+        job: str | None,
     ) -> None:
         for other in list(_open_transports):
             other.check_process()
         self.address = address
         self._timeout = _checked_timeout(timeout)
         authorization = f"Bearer {_checked_token(token or '')}"
-        self._metadata = (("authorization", authorization),) if token else ()
+        self.job = _checked_job(job)
+        self._metadata: tuple[tuple[str, str], ...] = (("lossd-job", self.job),)
+        if token:
+            self._metadata += (("authorization", authorization),)
         self.regions = Regions(address.target, authorization)
         self.buffers = Buffers()
         self._unary_calls: dict[str, Any] = {}
@@ -217,9 +231,19 @@ def _checked_timeout(seconds: float | None) -> float:
     raise local_error("INVALID_VALUE", ["timeout"], message, "pass None to wait without end.")
 
 
+def _checked_job(job: object) -> str:
+    source = "'job'" if job is not None else "LOSSD_JOB"
+    name = job if job is not None else os.environ.get("LOSSD_JOB", "default").strip()
+    if isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9._-]{1,100}", name):
+        return name
+    message = f"{source} is {name!r}, which cannot be the name of a job."
+    fix = "use 1 to 100 letters, digits, '.', '_' and '-'."
+    raise local_error("INVALID_VALUE", ["job"], message, fix)
+
+
 def _checked_token(token: str) -> str:
     """gRPC would quote a bad one in its error."""
-    token = token.strip()
+    token = token.removeprefix("\N{BYTE ORDER MARK}").strip()
     if token.isascii() and token.isprintable():
         return token
     message = "'token' has a character that a token cannot have."

@@ -27,12 +27,14 @@ inline constexpr char kLimitExceeded[] = "LIMIT_EXCEEDED";
 inline constexpr char kUnknownOp[] = "UNKNOWN_OP";
 inline constexpr char kUnknownDevice[] = "UNKNOWN_DEVICE";
 inline constexpr char kUnknownPool[] = "UNKNOWN_POOL";
+inline constexpr char kUnknownJob[] = "UNKNOWN_JOB";
 inline constexpr char kTensorNotFound[] = "TENSOR_NOT_FOUND";
 inline constexpr char kTensorExists[] = "TENSOR_EXISTS";
 inline constexpr char kStaleVersion[] = "STALE_VERSION";
 inline constexpr char kStateLost[] = "STATE_LOST";
 inline constexpr char kRankMissing[] = "RANK_MISSING";
 inline constexpr char kRanksDisagree[] = "RANKS_DISAGREE";
+inline constexpr char kInUse[] = "IN_USE";
 inline constexpr char kCheckpointNotFound[] = "CHECKPOINT_NOT_FOUND";
 inline constexpr char kCheckpointDamaged[] = "CHECKPOINT_DAMAGED";
 inline constexpr char kDiskFull[] = "DISK_FULL";
@@ -41,6 +43,7 @@ inline constexpr char kOutOfMemory[] = "OUT_OF_MEMORY";
 inline constexpr char kOverloaded[] = "OVERLOADED";
 inline constexpr char kDeviceFailed[] = "DEVICE_FAILED";
 inline constexpr char kShuttingDown[] = "SHUTTING_DOWN";
+inline constexpr char kUnauthenticated[] = "UNAUTHENTICATED";
 }  // namespace reason
 
 // One fault.

@@ -40,6 +40,7 @@ struct Resident {
   std::string group;
   std::string revision;
   bool read_only = false;
+  int64_t state_bytes = 0;  // Of its optimizer state.
 };
 
 // How the server fills a new tensor.
@@ -54,6 +55,24 @@ struct Checkpoint {
   std::string name;
   std::string folder;
   int64_t size_bytes = 0;
+};
+
+// What a job holds on the server, and has used.
+struct JobUsage {
+  struct OnDevice {
+    std::string device;
+    int64_t weight_bytes = 0;
+    int64_t state_bytes = 0;
+    int64_t gradient_bytes = 0;
+    double compute_seconds = 0;
+    double queue_seconds = 0;
+  };
+
+  std::string name;  // Empty for the residents from the server's --load.
+  int64_t residents = 0;
+  std::vector<std::string> clients;
+  std::vector<OnDevice> devices;
+  std::string problem;  // Why it is suspended, if it is.
 };
 
 enum class OnMismatch : uint8_t { kError, kCopy };

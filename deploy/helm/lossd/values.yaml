@@ -14,7 +14,7 @@ image:
 imagePullSecrets: []
 
 # The names of Secrets in the release's namespace. Clients must authenticate, by a token, a
-# certificate or both, unless allowUnauthenticated is set.
+# certificate or both, unless allowUnauthenticated is set. TLS is needed unless allowPlainText is set.
 auth:
   # With the key `token`.
   tokenSecret: ""
@@ -23,6 +23,8 @@ auth:
   # With `ca.crt`, which must have signed each client's certificate.
   clientCaSecret: ""
   allowUnauthenticated: false
+  # For a mesh that has TLS of its own, or a network that you trust with the token and the tensors.
+  allowPlainText: false
 
 # For each Pod. 0 serves on the CPU.
 gpus:

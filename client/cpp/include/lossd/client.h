@@ -82,10 +82,13 @@ struct ClientOptions {
   // Takes turns among the servers that the address resolves to, and refuses to change any one's
   // state.
   bool balance = false;
+  // Whose residents and checkpoints it uses. By default that of LOSSD_JOB, else "default".
+  std::optional<std::string> job;
 };
 
 // Thread-safe. Requests block, and choose between the unary and the streamed RPCs by themselves.
-// One is sent again a few times if the server is overloaded, or if it was lost and that is safe.
+// One is sent again until its timeout while the server is overloaded, and a few times if it was
+// lost and that is safe.
 class Client {
  public:
   // `address` is HOST:PORT, unix:PATH, or a list of IP:PORT with commas between, which implies
@@ -118,11 +121,17 @@ class Client {
   Status Delete(const ResidentRef& ref);
 
   // The server needs a --data_dir. With no name, the first saves "auto" and the second restores the
-  // newest.
+  // newest. A checkpoint's folder may stand for its name. Without `force`, what another client is
+  // training is not replaced.
   Result<Checkpoint> SaveCheckpoint(const std::string& name = "");
-  Result<Checkpoint> RestoreCheckpoint(const std::string& name = "");
+  Result<Checkpoint> RestoreCheckpoint(const std::string& name = "", bool force = false);
   Result<std::vector<Checkpoint>> ListCheckpoints();
   Status DeleteCheckpoint(const std::string& name);
+
+  // All of the server's.
+  Result<std::vector<JobUsage>> ListJobs();
+  // Frees a job's residents and state. Without `force`, only if no client is training them.
+  Status DeleteJob(const std::string& name, bool force = false);
 
  private:
   struct State;

@@ -55,6 +55,7 @@ struct ServerInfo {
   std::vector<DeviceInfo> devices;
   std::vector<PoolInfo> pools;
   std::vector<OpInfo> ops;
+  std::vector<std::string> missing_devices;
 };
 
 }  // namespace lossd

@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alossd/v1/checkpoints.proto\x12\x08lossd.v1\">\n\nCheckpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\"%\n\x15SaveCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"B\n\x16SaveCheckpointResponse\x12(\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x14.lossd.v1.Checkpoint\"(\n\x18RestoreCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"E\n\x19RestoreCheckpointResponse\x12(\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x14.lossd.v1.Checkpoint\"\x18\n\x16ListCheckpointsRequest\"D\n\x17ListCheckpointsResponse\x12)\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x14.lossd.v1.Checkpoint\"\'\n\x17\x44\x65leteCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1a\n\x18\x44\x65leteCheckpointResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1alossd/v1/checkpoints.proto\x12\x08lossd.v1\">\n\nCheckpoint\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x03\"4\n\x15SaveCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\"B\n\x16SaveCheckpointResponse\x12(\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x14.lossd.v1.Checkpoint\"F\n\x18RestoreCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\r\n\x05lease\x18\x03 \x01(\t\"E\n\x19RestoreCheckpointResponse\x12(\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x14.lossd.v1.Checkpoint\"\x18\n\x16ListCheckpointsRequest\"D\n\x17ListCheckpointsResponse\x12)\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x14.lossd.v1.Checkpoint\"\'\n\x17\x44\x65leteCheckpointRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x1a\n\x18\x44\x65leteCheckpointResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.checkpoints_pb2', globals())
@@ -23,19 +23,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _CHECKPOINT._serialized_start=40
   _CHECKPOINT._serialized_end=102
   _SAVECHECKPOINTREQUEST._serialized_start=104
-  _SAVECHECKPOINTREQUEST._serialized_end=141
-  _SAVECHECKPOINTRESPONSE._serialized_start=143
-  _SAVECHECKPOINTRESPONSE._serialized_end=209
-  _RESTORECHECKPOINTREQUEST._serialized_start=211
-  _RESTORECHECKPOINTREQUEST._serialized_end=251
-  _RESTORECHECKPOINTRESPONSE._serialized_start=253
-  _RESTORECHECKPOINTRESPONSE._serialized_end=322
-  _LISTCHECKPOINTSREQUEST._serialized_start=324
-  _LISTCHECKPOINTSREQUEST._serialized_end=348
-  _LISTCHECKPOINTSRESPONSE._serialized_start=350
-  _LISTCHECKPOINTSRESPONSE._serialized_end=418
-  _DELETECHECKPOINTREQUEST._serialized_start=420
-  _DELETECHECKPOINTREQUEST._serialized_end=459
-  _DELETECHECKPOINTRESPONSE._serialized_start=461
-  _DELETECHECKPOINTRESPONSE._serialized_end=487
+  _SAVECHECKPOINTREQUEST._serialized_end=156
+  _SAVECHECKPOINTRESPONSE._serialized_start=158
+  _SAVECHECKPOINTRESPONSE._serialized_end=224
+  _RESTORECHECKPOINTREQUEST._serialized_start=226
+  _RESTORECHECKPOINTREQUEST._serialized_end=296
+  _RESTORECHECKPOINTRESPONSE._serialized_start=298
+  _RESTORECHECKPOINTRESPONSE._serialized_end=367
+  _LISTCHECKPOINTSREQUEST._serialized_start=369
+  _LISTCHECKPOINTSREQUEST._serialized_end=393
+  _LISTCHECKPOINTSRESPONSE._serialized_start=395
+  _LISTCHECKPOINTSRESPONSE._serialized_end=463
+  _DELETECHECKPOINTREQUEST._serialized_start=465
+  _DELETECHECKPOINTREQUEST._serialized_end=504
+  _DELETECHECKPOINTRESPONSE._serialized_start=506
+  _DELETECHECKPOINTRESPONSE._serialized_end=532
 # @@protoc_insertion_point(module_scope)

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lossd/v1/describe.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xa6\x01\n\x10\x44\x65scribeResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x18\n\x10numerics_version\x18\x02 \x01(\x05\x12%\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x14.lossd.v1.DeviceInfo\x12!\n\x05pools\x18\x04 \x03(\x0b\x32\x12.lossd.v1.PoolInfo\x12\x1d\n\x03ops\x18\x05 \x03(\x0b\x32\x10.lossd.v1.OpInfo\"\xac\x01\n\nDeviceInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x1a\n\x12memory_limit_bytes\x18\x04 \x01(\x03\x12\x19\n\x11memory_used_bytes\x18\x05 \x01(\x03\x12\x1d\n\x15memory_resident_bytes\x18\x06 \x01(\x03\x12\x14\n\x0c\x61\x63tive_calls\x18\x07 \x01(\x03\")\n\x08PoolInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\"\x82\x01\n\x06OpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12!\n\x05\x66orms\x18\x03 \x03(\x0b\x32\x12.lossd.v1.FormInfo\x12%\n\x07options\x18\x04 \x03(\x0b\x32\x14.lossd.v1.OptionInfo\x12\x0f\n\x07returns\x18\x05 \x01(\t\"5\n\x08\x46ormInfo\x12)\n\targuments\x18\x01 \x03(\x0b\x32\x16.lossd.v1.ArgumentInfo\"h\n\x0c\x41rgumentInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x12\n\ndimensions\x18\x03 \x01(\t\x12\x10\n\x08optional\x18\x04 \x01(\x08\x12\x16\n\x0e\x64ifferentiable\x18\x05 \x01(\x08\"d\n\nOptionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x63\x63\x65pts\x18\x02 \x01(\t\x12&\n\rdefault_value\x18\x03 \x01(\x0b\x32\x0f.lossd.v1.Value\x12\x0f\n\x07summary\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lossd/v1/describe.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xbf\x01\n\x10\x44\x65scribeResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x18\n\x10numerics_version\x18\x02 \x01(\x05\x12%\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x14.lossd.v1.DeviceInfo\x12!\n\x05pools\x18\x04 \x03(\x0b\x32\x12.lossd.v1.PoolInfo\x12\x1d\n\x03ops\x18\x05 \x03(\x0b\x32\x10.lossd.v1.OpInfo\x12\x17\n\x0fmissing_devices\x18\x06 \x03(\t\"\xac\x01\n\nDeviceInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0f\n\x07healthy\x18\x03 \x01(\x08\x12\x1a\n\x12memory_limit_bytes\x18\x04 \x01(\x03\x12\x19\n\x11memory_used_bytes\x18\x05 \x01(\x03\x12\x1d\n\x15memory_resident_bytes\x18\x06 \x01(\x03\x12\x14\n\x0c\x61\x63tive_calls\x18\x07 \x01(\x03\")\n\x08PoolInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\"\x82\x01\n\x06OpInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12!\n\x05\x66orms\x18\x03 \x03(\x0b\x32\x12.lossd.v1.FormInfo\x12%\n\x07options\x18\x04 \x03(\x0b\x32\x14.lossd.v1.OptionInfo\x12\x0f\n\x07returns\x18\x05 \x01(\t\"5\n\x08\x46ormInfo\x12)\n\targuments\x18\x01 \x03(\x0b\x32\x16.lossd.v1.ArgumentInfo\"h\n\x0c\x41rgumentInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x12\n\ndimensions\x18\x03 \x01(\t\x12\x10\n\x08optional\x18\x04 \x01(\x08\x12\x16\n\x0e\x64ifferentiable\x18\x05 \x01(\x08\"d\n\nOptionInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x63\x63\x65pts\x18\x02 \x01(\t\x12&\n\rdefault_value\x18\x03 \x01(\x0b\x32\x0f.lossd.v1.Value\x12\x0f\n\x07summary\x18\x04 \x01(\tb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.describe_pb2', globals())
@@ -24,17 +24,17 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _DESCRIBEREQUEST._serialized_start=60
   _DESCRIBEREQUEST._serialized_end=77
   _DESCRIBERESPONSE._serialized_start=80
-  _DESCRIBERESPONSE._serialized_end=246
-  _DEVICEINFO._serialized_start=249
-  _DEVICEINFO._serialized_end=421
-  _POOLINFO._serialized_start=423
-  _POOLINFO._serialized_end=464
-  _OPINFO._serialized_start=467
-  _OPINFO._serialized_end=597
-  _FORMINFO._serialized_start=599
-  _FORMINFO._serialized_end=652
-  _ARGUMENTINFO._serialized_start=654
-  _ARGUMENTINFO._serialized_end=758
-  _OPTIONINFO._serialized_start=760
-  _OPTIONINFO._serialized_end=860
+  _DESCRIBERESPONSE._serialized_end=271
+  _DEVICEINFO._serialized_start=274
+  _DEVICEINFO._serialized_end=446
+  _POOLINFO._serialized_start=448
+  _POOLINFO._serialized_end=489
+  _OPINFO._serialized_start=492
+  _OPINFO._serialized_end=622
+  _FORMINFO._serialized_start=624
+  _FORMINFO._serialized_end=677
+  _ARGUMENTINFO._serialized_start=679
+  _ARGUMENTINFO._serialized_end=783
+  _OPTIONINFO._serialized_start=785
+  _OPTIONINFO._serialized_end=885
 # @@protoc_insertion_point(module_scope)

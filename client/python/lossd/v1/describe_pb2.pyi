@@ -43,6 +43,7 @@ class DescribeResponse(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     POOLS_FIELD_NUMBER: _builtins.int
     OPS_FIELD_NUMBER: _builtins.int
+    MISSING_DEVICES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     numerics_version: _builtins.int
     @_builtins.property
@@ -51,6 +52,10 @@ class DescribeResponse(_message.Message):
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolInfo]: ...
     @_builtins.property
     def ops(self) -> _containers.RepeatedCompositeFieldContainer[Global___OpInfo]: ...
+    @_builtins.property
+    def missing_devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The GPUs that the server had before, or found and could not use."""
+
     def __init__(
         self,
         *,
@@ -59,10 +64,11 @@ class DescribeResponse(_message.Message):
         devices: _abc.Iterable[Global___DeviceInfo] | None = ...,
         pools: _abc.Iterable[Global___PoolInfo] | None = ...,
         ops: _abc.Iterable[Global___OpInfo] | None = ...,
+        missing_devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "numerics_version", b"numerics_version", "ops", b"ops", "pools", b"pools", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "missing_devices", b"missing_devices", "numerics_version", b"numerics_version", "ops", b"ops", "pools", b"pools", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,7 @@ class Resident(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     incarnation: _builtins.str
     """Tells this tensor from any other that had or will have its name."""
@@ -49,6 +50,8 @@ class Resident(_message.Message):
     """Names these very values: it changes when they do, and a checkpoint keeps it."""
     read_only: _builtins.bool
     """Whether it comes from the server's --load, and so cannot be changed, trained or deleted."""
+    state_bytes: _builtins.int
+    """Of its optimizer state."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -69,10 +72,11 @@ class Resident(_message.Message):
         group: _builtins.str = ...,
         revision: _builtins.str = ...,
         read_only: _builtins.bool = ...,
+        state_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "dtype", b"dtype", "group", b"group", "incarnation", b"incarnation", "leased", b"leased", "name", b"name", "origin", b"origin", "read_only", b"read_only", "revision", b"revision", "shape", b"shape", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "dtype", b"dtype", "group", b"group", "incarnation", b"incarnation", "leased", b"leased", "name", b"name", "origin", b"origin", "read_only", b"read_only", "revision", b"revision", "shape", b"shape", "state_bytes", b"state_bytes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -430,7 +434,7 @@ Global___GetTensorResponse: _TypeAlias = GetTensorResponse  # noqa: Y015
 
 @_typing.final
 class ReadTensorRequest(_message.Message):
-    """Steps wait for the stream to end."""
+    """Steps wait while the stream flows. If one comes while its client pauses, it ends as CANCELLED."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -699,16 +703,20 @@ class HoldLeaseRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LEASE_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     """The client's own choice, such as a UUID."""
+    client: _builtins.str
+    """Free text by which an operator knows the client, such as its program and host."""
     def __init__(
         self,
         *,
         lease: _builtins.str = ...,
+        client: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "lease", b"lease"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ from lossd.v1 import residents_pb2 as lossd_dot_v1_dot_residents__pb2
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lossd/v1/training.proto\x12\x08lossd.v1\x1a\x18lossd/v1/residents.proto\x1a\x15lossd/v1/tensor.proto\"T\n\x06Ticket\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05\x65poch\x18\x04 \x01(\x03\x12\x10\n\x08sequence\x18\x05 \x01(\x03\"m\n\x10JoinGroupRequest\x12)\n\nparameters\x18\x01 \x03(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x11\n\toptimizer\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\"@\n\x11JoinGroupResponse\x12\r\n\x05group\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\"<\n\x11LeaveGroupRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x14\n\x12LeaveGroupResponse\"G\n\x0fZeroGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x12\n\nparameters\x18\x02 \x03(\t\"\x12\n\x10ZeroGradResponse\"K\n\x0e\x42\x61rrierRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\"t\n\x0f\x42\x61rrierResponse\x12\x33\n\x05norms\x18\x01 \x03(\x0b\x32$.lossd.v1.BarrierResponse.NormsEntry\x1a,\n\nNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\x8b\x01\n\x0fHyperparameters\x12\x37\n\x07options\x18\x01 \x03(\x0b\x32&.lossd.v1.Hyperparameters.OptionsEntry\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"\xc4\x02\n\x0bStepRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x12\x33\n\x07options\x18\x03 \x03(\x0b\x32\".lossd.v1.StepRequest.OptionsEntry\x12\x37\n\toverrides\x18\x04 \x03(\x0b\x32$.lossd.v1.StepRequest.OverridesEntry\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\x1aK\n\x0eOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.lossd.v1.Hyperparameters:\x02\x38\x01\"\x1d\n\x0cStepResponse\x12\r\n\x05steps\x18\x01 \x01(\x03\"b\n\x1aResetOptimizerStateRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x0c\n\x04keep\x18\x03 \x03(\t\"\x1d\n\x1bResetOptimizerStateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lossd/v1/training.proto\x12\x08lossd.v1\x1a\x18lossd/v1/residents.proto\x1a\x15lossd/v1/tensor.proto\"T\n\x06Ticket\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05\x65poch\x18\x04 \x01(\x03\x12\x10\n\x08sequence\x18\x05 \x01(\x03\"|\n\x10JoinGroupRequest\x12)\n\nparameters\x18\x01 \x03(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x11\n\toptimizer\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\r\n\x05lease\x18\x05 \x01(\t\"@\n\x11JoinGroupResponse\x12\r\n\x05group\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\"<\n\x11LeaveGroupRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x14\n\x12LeaveGroupResponse\"G\n\x0fZeroGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x12\n\nparameters\x18\x02 \x03(\t\"\x12\n\x10ZeroGradResponse\"K\n\x0e\x42\x61rrierRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\"t\n\x0f\x42\x61rrierResponse\x12\x33\n\x05norms\x18\x01 \x03(\x0b\x32$.lossd.v1.BarrierResponse.NormsEntry\x1a,\n\nNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\x8b\x01\n\x0fHyperparameters\x12\x37\n\x07options\x18\x01 \x03(\x0b\x32&.lossd.v1.Hyperparameters.OptionsEntry\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"\xc4\x02\n\x0bStepRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x12\x33\n\x07options\x18\x03 \x03(\x0b\x32\".lossd.v1.StepRequest.OptionsEntry\x12\x37\n\toverrides\x18\x04 \x03(\x0b\x32$.lossd.v1.StepRequest.OverridesEntry\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\x1aK\n\x0eOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.lossd.v1.Hyperparameters:\x02\x38\x01\"\x1d\n\x0cStepResponse\x12\r\n\x05steps\x18\x01 \x01(\x03\"b\n\x1aResetOptimizerStateRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x0c\n\x04keep\x18\x03 \x03(\t\"\x1d\n\x1bResetOptimizerStateResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.training_pb2', globals())
@@ -33,37 +33,37 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _TICKET._serialized_start=86
   _TICKET._serialized_end=170
   _JOINGROUPREQUEST._serialized_start=172
-  _JOINGROUPREQUEST._serialized_end=281
-  _JOINGROUPRESPONSE._serialized_start=283
-  _JOINGROUPRESPONSE._serialized_end=347
-  _LEAVEGROUPREQUEST._serialized_start=349
-  _LEAVEGROUPREQUEST._serialized_end=409
-  _LEAVEGROUPRESPONSE._serialized_start=411
-  _LEAVEGROUPRESPONSE._serialized_end=431
-  _ZEROGRADREQUEST._serialized_start=433
-  _ZEROGRADREQUEST._serialized_end=504
-  _ZEROGRADRESPONSE._serialized_start=506
-  _ZEROGRADRESPONSE._serialized_end=524
-  _BARRIERREQUEST._serialized_start=526
-  _BARRIERREQUEST._serialized_end=601
-  _BARRIERRESPONSE._serialized_start=603
-  _BARRIERRESPONSE._serialized_end=719
-  _BARRIERRESPONSE_NORMSENTRY._serialized_start=675
-  _BARRIERRESPONSE_NORMSENTRY._serialized_end=719
-  _HYPERPARAMETERS._serialized_start=722
-  _HYPERPARAMETERS._serialized_end=861
-  _HYPERPARAMETERS_OPTIONSENTRY._serialized_start=798
-  _HYPERPARAMETERS_OPTIONSENTRY._serialized_end=861
-  _STEPREQUEST._serialized_start=864
-  _STEPREQUEST._serialized_end=1188
-  _STEPREQUEST_OPTIONSENTRY._serialized_start=798
-  _STEPREQUEST_OPTIONSENTRY._serialized_end=861
-  _STEPREQUEST_OVERRIDESENTRY._serialized_start=1113
-  _STEPREQUEST_OVERRIDESENTRY._serialized_end=1188
-  _STEPRESPONSE._serialized_start=1190
-  _STEPRESPONSE._serialized_end=1219
-  _RESETOPTIMIZERSTATEREQUEST._serialized_start=1221
-  _RESETOPTIMIZERSTATEREQUEST._serialized_end=1319
-  _RESETOPTIMIZERSTATERESPONSE._serialized_start=1321
-  _RESETOPTIMIZERSTATERESPONSE._serialized_end=1350
+  _JOINGROUPREQUEST._serialized_end=296
+  _JOINGROUPRESPONSE._serialized_start=298
+  _JOINGROUPRESPONSE._serialized_end=362
+  _LEAVEGROUPREQUEST._serialized_start=364
+  _LEAVEGROUPREQUEST._serialized_end=424
+  _LEAVEGROUPRESPONSE._serialized_start=426
+  _LEAVEGROUPRESPONSE._serialized_end=446
+  _ZEROGRADREQUEST._serialized_start=448
+  _ZEROGRADREQUEST._serialized_end=519
+  _ZEROGRADRESPONSE._serialized_start=521
+  _ZEROGRADRESPONSE._serialized_end=539
+  _BARRIERREQUEST._serialized_start=541
+  _BARRIERREQUEST._serialized_end=616
+  _BARRIERRESPONSE._serialized_start=618
+  _BARRIERRESPONSE._serialized_end=734
+  _BARRIERRESPONSE_NORMSENTRY._serialized_start=690
+  _BARRIERRESPONSE_NORMSENTRY._serialized_end=734
+  _HYPERPARAMETERS._serialized_start=737
+  _HYPERPARAMETERS._serialized_end=876
+  _HYPERPARAMETERS_OPTIONSENTRY._serialized_start=813
+  _HYPERPARAMETERS_OPTIONSENTRY._serialized_end=876
+  _STEPREQUEST._serialized_start=879
+  _STEPREQUEST._serialized_end=1203
+  _STEPREQUEST_OPTIONSENTRY._serialized_start=813
+  _STEPREQUEST_OPTIONSENTRY._serialized_end=876
+  _STEPREQUEST_OVERRIDESENTRY._serialized_start=1128
+  _STEPREQUEST_OVERRIDESENTRY._serialized_end=1203
+  _STEPRESPONSE._serialized_start=1205
+  _STEPRESPONSE._serialized_end=1234
+  _RESETOPTIMIZERSTATEREQUEST._serialized_start=1236
+  _RESETOPTIMIZERSTATEREQUEST._serialized_end=1334
+  _RESETOPTIMIZERSTATERESPONSE._serialized_start=1336
+  _RESETOPTIMIZERSTATERESPONSE._serialized_end=1365
 # @@protoc_insertion_point(module_scope)

@@ -71,11 +71,16 @@ class JoinGroupRequest(_message.Message):
     OPTIMIZER_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
     optimizer: _builtins.str
     """"sgd", "adagrad", "rowwise_adagrad" or "adamw"."""
     rank: _builtins.int
     ranks: _builtins.int
     """With another number than the group had, its other ranks must join again."""
+    lease: _builtins.str
+    """The client's. The rank's gradient ends with it, and while it is held, no other client's restore
+    replaces the parameters unless that is forced.
+    """
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[_residents_pb2.ResidentRef]: ...
     def __init__(
@@ -85,10 +90,11 @@ class JoinGroupRequest(_message.Message):
         optimizer: _builtins.str = ...,
         rank: _builtins.int = ...,
         ranks: _builtins.int = ...,
+        lease: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["optimizer", b"optimizer", "parameters", b"parameters", "rank", b"rank", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "optimizer", b"optimizer", "parameters", b"parameters", "rank", b"rank", "ranks", b"ranks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,28 @@ groups:
         annotations:
           summary: '{{ $labels.device }} of {{ $labels.instance }} has failed. Check the GPU and its driver.'
 
+      # Without a --data_dir, only Prometheus remembers which GPUs a server had.
+      - alert: LossdDeviceMissing
+        expr: |
+          count by (job, instance, device) (
+            lossd_device_missing{job="lossd"} == 1
+            or (
+              max_over_time(lossd_device_healthy{job="lossd"}[1d]) unless lossd_device_healthy{job="lossd"}
+            ) and on (job, instance) up{job="lossd"} == 1
+          )
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} serves without {{ $labels.device }}. Check the GPU and its driver, and restart.'
+
+      - alert: LossdJobSuspended
+        expr: lossd_jobs_suspended{job="lossd"} > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }} could not restore the checkpoint of a job. See lossctl top.'
+
       - alert: LossdRestarting
         expr: changes(process_start_time_seconds{job="lossd"}[1h]) > 2
         labels:

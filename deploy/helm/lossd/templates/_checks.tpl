@@ -19,6 +19,12 @@
 {{- if and $authenticates .auth.allowUnauthenticated }}
   {{- $faults = append $faults "auth.allowUnauthenticated has no effect beside a token or a client authority. Fix: drop one of them." }}
 {{- end }}
+{{- if not (or .auth.tlsSecret .auth.allowPlainText) }}
+  {{- $faults = append $faults "Tokens and tensors would cross the network as plain text. Fix: set auth.tlsSecret; or, on a network that you trust, auth.allowPlainText." }}
+{{- end }}
+{{- if and .auth.tlsSecret .auth.allowPlainText }}
+  {{- $faults = append $faults "auth.allowPlainText has no effect beside TLS. Fix: drop one of them." }}
+{{- end }}
 {{- if and .auth.clientCaSecret (not .auth.tlsSecret) }}
   {{- $faults = append $faults "auth.clientCaSecret needs TLS. Fix: set auth.tlsSecret too." }}
 {{- end }}

@@ -1,12 +1,14 @@
 {{- define "lossd.args" -}}
 - --log_format=json
-{{- with int .Values.gpus.count }}
+{{- $namesDevices := regexMatch "(^| )--devices=" (join " " .Values.extraArgs) }}
+{{- with and (not $namesDevices) (int .Values.gpus.count) }}
 {{- /* By name, so that a Pod whose GPU is broken fails, and does not serve on its CPU instead. */}}
 - --devices={{ range until . }}{{ if . }},{{ end }}cuda:{{ . }}{{ end }}
 {{- end }}
 {{- if eq .Values.mode "training" }}
 - --data_dir=/data
 {{- else }}
+- --data_dir=none
 - --shutdown_delay={{ int .Values.shutdown.delaySeconds }}s
 {{- /* A client looks for new Pods only when a connection ends. */}}
 - --max_connection_age=5m

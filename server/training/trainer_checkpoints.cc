@@ -1,0 +1,105 @@
+// The Trainer's part in checkpoints: it finds a moment to save, and puts back what was saved.
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/macros.h"
+#include "server/training/trainer.h"
+
+namespace lossd::server {
+
+bool Trainer::IsBetweenSteps(const std::string& lease) const {
+  const auto cadence = cadences_.find(lease);
+  if (cadence == cadences_.end()) return false;
+  Cadence::Groups holders;
+  for (const auto& [id, group] : groups_) {
+    if (group.HasGradientOf(lease)) holders.insert(id);
+  }
+  return cadence->second.IsBetweenSteps(holders, Cadence::Clock::now());
+}
+
+bool Trainer::MayStep(const Group& group) const {
+  if (gate_ != Gate::kOnlyToEndTurns) return gate_ == Gate::kOpen;
+  return std::ranges::any_of(group.Clients(),
+                             [&](const std::string& lease) { return IsBetweenSteps(lease); });
+}
+
+std::set<std::string> Trainer::Obstacles(Moment moment) const {
+  std::set<std::string> obstacles;
+  for (const auto& [id, group] : groups_) {
+    if (group.in_step()) obstacles.insert(absl::StrCat(id, " ", group.steps()));
+  }
+  for (const auto& [lease, cadence] : cadences_) {
+    if (moment == Moment::kBetweenTurns && IsBetweenSteps(lease))
+      obstacles.insert(absl::StrCat(lease, " ", cadence.last_step().time_since_epoch().count()));
+  }
+  return obstacles;
+}
+
+// A step may be stuck behind a long call, and must not stop the others through this wait. So the
+// gate stays open until all that was in the way has moved on. But busy trainers might never leave a
+// gap, so it is then shut for a short while, and for longer at each try.
+Status Trainer::AwaitMoment(Moment moment, const Cancellation& cancellation, Lock& lock) {
+  constexpr auto kPoll = std::chrono::milliseconds(20);
+  for (auto shut_for = 2 * kPoll;; shut_for = std::min(2 * shut_for, 500 * kPoll)) {
+    for (std::set<std::string> first = Obstacles(moment); !first.empty();) {
+      LOSSD_RETURN_IF_ERROR(cancellation.Check());
+      stepped_.wait_for(lock, kPoll);
+      const std::set<std::string> now = Obstacles(moment);
+      std::erase_if(first, [&](const std::string& obstacle) { return !now.contains(obstacle); });
+    }
+    gate_ = moment == Moment::kBetweenTurns ? Gate::kOnlyToEndTurns : Gate::kClosed;
+    if (stepped_.wait_for(lock, shut_for, [&] { return Obstacles(moment).empty(); })) return Ok{};
+    gate_ = Gate::kOpen;
+    AdvanceAll(std::move(lock));
+    lock = Lock(mutex_);
+    LOSSD_RETURN_IF_ERROR(cancellation.Check());
+  }
+}
+
+// Only a step changes bytes in place. Any other change puts a new StoredTensor in the store.
+Result<Still> Trainer::HoldStill(Moment moment, const Cancellation& cancellation) {
+  Lock lock(mutex_);
+  LOSSD_RETURN_IF_ERROR(AwaitMoment(moment, cancellation, lock));
+  gate_ = Gate::kClosed;
+  Still still = {.changes = store_.changes()};
+  still.tensors = store_.Own();
+  std::erase_if(still.tensors, [](const StoredPtr& s) { return !s->BelongsInCheckpoints(); });
+  for (const StoredPtr& stored : still.tensors) {
+    if (stored->info.group.empty()) continue;
+    const Group& group = groups_.at(stored->info.group);
+    still.groups[stored->info.group] = {&group.optimizer(), group.steps()};
+  }
+  still.hold = {nullptr, [this](void*) {
+                  Lock reopening(mutex_);
+                  gate_ = Gate::kOpen;
+                  AdvanceAll(std::move(reopening));
+                }};
+  return still;
+}
+
+Status Trainer::Restore(std::vector<NewTensor> tensors,
+                        const std::map<std::string, GroupState>& groups) {
+  std::map<std::string, std::string> ids;
+  Lock lock(mutex_);
+  is_restoring_ = true;
+  for (const auto& [key, state] : groups) {
+    const std::string& id = ids[key] = store_.NewId();
+    groups_.try_emplace(id, id, *state.optimizer, state.steps, replies_);
+  }
+  lock.unlock();  // The store tells of the tensors that these replace.
+  for (NewTensor& tensor : tensors) {
+    if (!tensor.group.empty()) tensor.group = ids.at(tensor.group);
+  }
+  const Result<std::vector<StoredPtr>> inserted = store_.Restore(std::move(tensors));
+  lock.lock();
+  for (const StoredPtr& stored : inserted.ok() ? *inserted : std::vector<StoredPtr>{}) {
+    const Result<Group*> group = Find(stored->info.group);
+    if (group.ok() && store_.Find(stored->info.ref()).ok()) (*group)->AddParameter(stored->info);
+  }
+  is_restoring_ = false;
+  AdvanceAll(std::move(lock));
+  return inserted.ok() ? Status(Ok{}) : inserted.error();
+}
+
+}  // namespace lossd::server
