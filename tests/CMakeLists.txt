@@ -10,6 +10,7 @@ target_link_libraries(lossd_test_support PUBLIC lossd_engine lossd_gpus)
 add_executable(lossd_tests
   cpp/access_test.cc
   cpp/address_test.cc
+  cpp/cadence_test.cc
   cpp/cgroup_test.cc
   cpp/device_test.cc
   cpp/engine_test.cc

@@ -18,5 +18,13 @@ TEST(Address, NoOtherIsLocal) {
     EXPECT_FALSE(IsLocalAddress(address)) << address;
 }
 
+TEST(Address, SplitsOnlyAHostWithAPortInRange) {
+  EXPECT_EQ(SplitAddress("dns:///Host:65535")->host, "host");
+  EXPECT_EQ(SplitAddress("[::1]:7")->host, "::1");
+  EXPECT_EQ(SplitAddress("[::1]:7")->port, 7);
+  for (const char* address : {"host", "host:", ":1", "host:65536", "host:-1"})
+    EXPECT_FALSE(SplitAddress(address)) << address;
+}
+
 }  // namespace
 }  // namespace lossd

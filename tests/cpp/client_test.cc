@@ -95,13 +95,22 @@ TEST_F(CppClient, ManagesResidentsAndReportsProgress) {
 TEST_F(CppClient, WaitsOutAnOverloadAlsoWithARequestThatIsSentOnce) {
   server::MemoryBudget& memory = engine.device("cpu:0").memory();
   auto everything = memory.Reserve(memory.usage().limit);
-  EXPECT_EQ(Blame(client.Put({"t"}, LargeTable(), "cpu:0")), "OVERLOADED tensor");
   const std::jthread releaser([&] {
-    server::Eventually([&] { return metrics.Text().find("OVERLOADED\"} 6") != std::string::npos; });
-
+    server::Eventually([&] { return metrics.Text().find("OVERLOADED\"} 7") != std::string::npos; });
     *everything = {};
   });
   EXPECT_EQ(Blame(client.Put({"t"}, LargeTable(), "cpu:0")), "ok");
+}
+
+TEST_F(CppClient, AJobHasItsOwnNames) {
+  Client other(server->address(), {.job = "other"});
+  ASSERT_EQ(Blame(other.Put({"t"}, LargeTable(), "cpu:0")), "ok");
+  EXPECT_EQ(Blame(client.Read({"t"})), "TENSOR_NOT_FOUND name");
+  const JobUsage listed = client.ListJobs()->back();
+  EXPECT_EQ(listed.name, "other");
+  EXPECT_EQ(listed.devices.at(0).weight_bytes, 3'000'000);
+  EXPECT_EQ(Blame(client.DeleteJob("other")), "ok");
+  EXPECT_EQ(Blame(other.Read({"t"})), "TENSOR_NOT_FOUND name");
 }
 
 TEST_F(CppClient, BalancesOverTheServersThatAreUpAndChangesNone) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <random>
 
+#include "absl/strings/str_cat.h"
 #include "common/npy.h"
 #include "common/safetensors.h"
 #include "common/text.h"
@@ -23,6 +24,20 @@ std::string Safetensors(const std::string& header, size_t data_bytes) {
 std::string Npy(const std::string& header, size_t data_bytes) {
   return std::string("\x93NUMPY\1\0", 8) + static_cast<char>(header.size()) + '\0' + header +
          std::string(data_bytes, 1);
+}
+
+TEST(Safetensors, RangesMustTileTheData) {
+  const auto with_second_at = [](int start, size_t data_bytes) {
+    const std::string header = absl::StrCat(
+        R"({"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},)",
+        R"("b":{"dtype":"U8","shape":[4],"data_offsets":[)", start, ",", start + 4, "]}}");
+    return ParseSafetensors(View(Safetensors(header, data_bytes))).ok();
+  };
+  EXPECT_TRUE(with_second_at(4, 8));
+  EXPECT_FALSE(with_second_at(0, 4));
+  EXPECT_FALSE(with_second_at(2, 6));
+  EXPECT_FALSE(with_second_at(5, 9));
+  EXPECT_FALSE(with_second_at(4, 9));
 }
 
 TEST(Safetensors, RefusesHeadersThatDisagreeWithTheFile) {

@@ -165,3 +165,22 @@ def python_environment():
 
 def run_python(*words):
     return run(sys.executable, *words, env=python_environment())
+
+
+@contextlib.contextmanager
+def killed_after(server, code, job=None):
+    """Runs `code` in a process, which lives for the block. It has `client` and `Trainer`."""
+    script = (
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import lossd; from trainers import *\n"
+        f"client = lossd.connect({server.address!r}, job={job!r}, timeout=60)\n"
+        f"{code}\nprint('done', flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", script], env=python_environment(), **pipes
+    ) as child:
+        try:
+            assert child.stdout.readline() == "done\n"
+            yield child
+        finally:
+            child.kill()

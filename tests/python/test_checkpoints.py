@@ -129,8 +129,21 @@ def test_restoring_by_name_rolls_back_and_old_handles_get_state_lost(tmp_path, u
         assert names == ["early", "auto", "auto", "restored"]
         with refused("CHECKPOINT_NOT_FOUND", "name", says="did you mean 'early'"):
             client.checkpoints.restore("erly")
+
+
+def test_each_listed_checkpoint_is_restored_and_discarded_by_itself(tmp_path):
+    with serve(tmp_path) as server, server.connect(job="a") as client:
+        for value in (1, 2):
+            client.put("weight", [value], replace=True)
+            client.checkpoints.save()
+        older, newer = client.checkpoints.list()
+        assert client.checkpoints.restore(older.folder) == older
+        assert client.get("weight").numpy().tolist() == [1]
+        client.checkpoints.delete(older.folder)
+        assert client.checkpoints.list()[0] == newer
+        client.checkpoints.save()
         client.checkpoints.delete("auto")
-        assert [saved.name for saved in client.checkpoints.list()] == ["early", "restored"]
+        assert [saved.name for saved in client.checkpoints.list()] == ["auto", "restored"]
 
 
 def test_a_crash_does_not_undo_a_rollback(tmp_path):
@@ -183,7 +196,7 @@ def test_a_damaged_file_is_named_and_the_checkpoint_before_is_whole(
     tmp_path, unbroken, file, damage
 ):
     data = shutil.copytree(FIXTURE, tmp_path / "data")
-    with serve(data) as server, server.connect() as client:
+    with serve(data, status=-9) as server, server.connect() as client:
         train(client, 5)
         newest = data / client.checkpoints.save("newest").folder
         damage(newest / file)
@@ -192,6 +205,7 @@ def test_a_damaged_file_is_named_and_the_checkpoint_before_is_whole(
         ):
             client.checkpoints.restore("newest")
         assert contents(client) == unbroken[1]
+        server.process.kill()
     assert "move that folder" in refusal_to_start(f"--data_dir={data}")
     newest.rename(tmp_path / "aside")
     with serve(data) as server, server.connect() as client:

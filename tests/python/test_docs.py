@@ -52,6 +52,13 @@ def test_the_training_examples(execute, client):
     assert [client.get(name).version for name in ("items.weight", "weights")] == [4, 2]
 
 
+def test_the_example_of_jobs(capsys):
+    (code,) = blocks("docs/jobs.md", "python")
+    with Server() as server:
+        exec(code.replace("127.0.0.1:50051", server.address), {})
+    assert capsys.readouterr().out == "1600\n"
+
+
 def test_the_example_of_resuming(tmp_path, monkeypatch):
     (code,), names = blocks("docs/checkpoints.md", "python"), {}
     monkeypatch.chdir(tmp_path)

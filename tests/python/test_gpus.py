@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness import (
     BUILD,
+    LOSSCTL,
     LOSSD,
     ROOT,
     SIMULATOR,
@@ -20,6 +21,7 @@ from harness import (
     refused,
     run,
 )
+from test_monitoring import Monitored
 
 pytestmark = [
     pytest.mark.once,
@@ -207,3 +209,21 @@ def test_kernels_spill_nothing_move_few_bytes_and_are_all_in_the_manual():
     manual = (ROOT / "docs/gpu-kernels.md").read_text()
     assert traffic in manual
     assert first_cells(registers) <= first_cells(manual)  # The counts vary with ptxas.
+
+
+def test_a_gpu_that_is_gone_after_a_restart_is_shown_until_that_is_accepted(tmp_path):
+    def missing(gpus, *flags):
+        env = environment("simulated", GPUSIM_DEVICES=str(gpus))
+        with (
+            Monitored(f"--data_dir={tmp_path}", *flags, env=env) as server,
+            server.connect() as client,
+        ):
+            names = client.describe().missing_devices
+            assert server.total("lossd_device_missing") == len(names)
+            assert run(LOSSCTL, f"--server={server.address}", "status").count("missing") == len(
+                names
+            )
+        return names
+
+    assert [missing(2), missing(1), missing(1)] == [[], ["cuda:1"], ["cuda:1"]]
+    assert [missing(1, "--devices=cuda:0"), missing(1)] == [[], []]

@@ -1,5 +1,6 @@
 """Tokens and TLS, through both clients and through plain gRPC."""
 
+import os
 import re
 import subprocess
 
@@ -163,3 +164,48 @@ def test_a_secret_that_is_missing_or_wrong_stops_the_start(pem, tmp_path):
         assert says in refusal_to_start(*flags)
     assert "LOSSD_TOKEN is blank" in refusal_to_start(LOSSD_TOKEN="")
     assert "secret" not in refusal_to_start(LOSSD_TOKEN="secret words")
+
+
+def test_a_byte_order_mark_changes_no_token_or_certificate(pem, tmp_path):
+    for name in ("ca.crt", "server.crt", "server.key"):
+        (tmp_path / name).write_text((pem / name).read_text(), "utf-8-sig", newline="\r\n")
+    (tmp_path / "token").write_text(TOKEN + "\r\n", "utf-8-sig")
+    token = f"--token_file={tmp_path}/token"
+    with Server(*tls_flags(tmp_path), token) as server:
+        with server.connect(tls=lossd.Tls(ca=tmp_path / "ca.crt"), token=TOKEN) as client:
+            assert_served(client)
+        assert "cpu:0" in lossctl(server, token, f"--tls_ca={tmp_path}/ca.crt")
+
+
+def status_for_another_user(server, *flags):
+    """It may still read any folder, so that it finds the program and its libraries."""
+    command = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    command += [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+    command += [LOSSCTL, "status", f"--server={server.address}", *flags]
+    as_root = [] if os.geteuid() == 0 else ["sudo", "--non-interactive"]
+    if subprocess.run([*as_root, "true"], capture_output=True).returncode != 0:
+        pytest.skip("only root can act as another user")
+    done = subprocess.run(as_root + command, capture_output=True, text=True, timeout=60)
+    return done.stdout + done.stderr
+
+
+def test_another_user_of_the_host_gets_in_only_when_asked(tmp_path):
+    with Server() as server:
+        assert "not user 65534" in status_for_another_user(server)
+    with Server(listen=f"unix:{tmp_path}/socket") as server:
+        assert "Permission denied" in status_for_another_user(server)
+    with Server("--allow_unauthenticated") as server:
+        assert "cpu:0" in status_for_another_user(server)
+    (tmp_path / "token").write_text(TOKEN)
+    with Server(f"--token_file={tmp_path}/token") as server:
+        assert "cpu:0" in status_for_another_user(server, f"--token_file={tmp_path}/token")
+
+
+def test_a_live_servers_socket_is_not_taken_but_a_dead_ones_is(tmp_path):
+    listen = f"unix:{tmp_path}/socket"
+    with Server(listen=listen, status=-9) as server, server.connect() as client:
+        assert "another" in refusal_to_start(f"--listen={listen}")
+        assert_served(client)
+        server.process.kill()
+    with Server(listen=listen) as server, server.connect() as client:
+        assert_served(client)

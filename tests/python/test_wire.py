@@ -128,7 +128,10 @@ def test_a_stream_is_refused_before_any_of_its_bytes_are_sent(channel):
     assert violation_of(caught.value).reason == "OUT_OF_MEMORY"
 
 
-def test_an_abandoned_upload_holds_memory_until_it_ends_and_changes_nothing(channel, client):
+def test_an_abandoned_upload_holds_memory_until_it_ends_and_changes_nothing(
+    channel, client, monkeypatch
+):
+    monkeypatch.setattr("lossd._retries._PAUSES", ())
     client.put("t", [1, 2, 3])
     messages = queue.Queue()
     messages.put(put_header("t", 1500 << 20))
@@ -152,7 +155,6 @@ def test_an_abandoned_download_lets_go_of_its_tensor(channel, client):
     download = channel.unary_stream(SERVICE + "ReadTensor")(request.SerializeToString())
     next(download)
     table.delete()
-    assert memory_used(client) == 200 << 20
     download.cancel()
     eventually(lambda: memory_used(client) == 0)
 

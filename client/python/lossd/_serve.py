@@ -28,11 +28,11 @@ _LINES_KEPT = 20
 def serve(*, job: str | None = None, **flags: object) -> Client:
     """Starts a server, and returns a client that owns it. It needs `lossd[server]`.
 
-    `job` is the client's, as for `connect`.
-    The other keywords are the server's flags, as in `devices="cpu:0,cpu:1", data_dir="runs"`. It listens
-    on a unix socket that only this user can reach, with shared memory. When the client closes, as
-    at the end of a `with` block, or this process ends, the server stops as at SIGTERM, and so saves
-    its checkpoint. If it fails to start or to stop, a lossd.Error has its message.
+    `job` is the client's, as for `connect`. The other keywords are the server's flags, as in
+    `devices="cpu:0,cpu:1", data_dir="runs"`. It listens on a unix socket that only this user can
+    reach, with shared memory. When the client closes, as at the end of a `with` block, or this
+    process ends, the server stops as at SIGTERM, and so saves its checkpoint. If it fails to start
+    or to stop, a lossd.Error has its message.
     """
     if own := sorted(_OWN_FLAGS & flags.keys()):
         message = f"serve() listens on a private socket, so it takes no '{own[0]}'."
