@@ -13,6 +13,8 @@ cuda_dir=$cache_dir/cuda/nvidia/cu13  # Where scripts/setup puts nvcc, if it has
 export PATH=$venv/bin:$toolchain/bin:$PATH
 [[ ! -d $cuda_dir ]] || export CUDACXX=${CUDACXX:-$cuda_dir/bin/nvcc}
 export PYTHONPATH=$PWD/client/python
+# Packages are installed uncompiled, so each of the tests' processes would compile PyTorch anew.
+unset PYTHONDONTWRITEBYTECODE
 # Lets checkouts in different folders share one compiler cache.
 export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
 

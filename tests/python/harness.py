@@ -171,7 +171,8 @@ def run_python(*words):
 def killed_after(server, code, job=None):
     """Runs `code` in a process, which lives for the block. It has `client` and `Trainer`."""
     script = (
-        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import lossd; from trainers import *\n"
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        "from trainers import *\n"
         f"client = lossd.connect({server.address!r}, job={job!r}, timeout=60)\n"
         f"{code}\nprint('done', flush=True); input()"
     )

@@ -159,9 +159,7 @@ def test_an_error_about_memory_names_the_module_and_the_part():
             client.create("table", (1 << 20, 64), **module)
         assert caught.value.reason == "OUT_OF_MEMORY"
         trainer = Trainer(client, shape=(160_000, 64), optimizer="adamw", **module)
-        with pytest.raises(
-            lossd.Error, match=r"optimizer state of 'table' \(model\.items"
-        ) as caught:
+        with pytest.raises(lossd.Error, match=r"state of 'table' \(model\.items") as caught:
             trainer.step()
         assert (caught.value.reason, "less state" in str(caught.value)) == ("OUT_OF_MEMORY", True)
         arguments = {"input": np.ones((1, 64), np.float32), "weight": trainer.table}

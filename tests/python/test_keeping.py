@@ -130,7 +130,7 @@ def test_a_save_after_a_crash_does_not_put_older_weights_under_the_name(tmp_path
         server.process.kill()
     with serve(tmp_path, listen=listen), client:
         assert steps_in(client) == 2
-        with refused("STATE_LOST", says="restarted"):
+        with refused("STATE_LOST", "name", says="restarted"):
             client.checkpoints.save("best")
         assert best in client.checkpoints.list()
 
