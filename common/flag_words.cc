@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 
 #include "absl/flags/reflection.h"
 #include "absl/strings/ascii.h"
@@ -111,6 +112,7 @@ class Tidier {
 
   Status AddFile(const std::string& path, int depth) {
     if (depth > kDeepestFile) return Unclear(kFlagFile, "names itself", "take that line out.");
+    if (std::error_code ignored; std::filesystem::file_size(path, ignored) == 0) return Ok{};
     LOSSD_ASSIGN_OR_RETURN(const std::string text, ReadFlagFile("--flagfile", path));
     for (std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
       line = absl::StripAsciiWhitespace(line);

@@ -36,8 +36,9 @@ TEST(Cadence, NoGapPartsTheStepsOfOneBackwardPass) {
   EXPECT_EQ(WithGaps("abABabAB"), "a|b|AB|a|b|AB|");
 }
 
+// The generator's pass leaves the discriminator a gradient, which a step might yet apply.
 TEST(Cadence, NorADiscriminatorsFromItsGenerators) {
-  EXPECT_EQ(WithGaps("dDdgGdDdgG"), "d|DdgG|d|DdgG|");
+  EXPECT_EQ(WithGaps("dDdgGdDdgG"), "d|DdgGd|DdgG");
 }
 
 TEST(Cadence, ATrainerThatHasLongStoodStillHasFinished) {

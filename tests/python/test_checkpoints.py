@@ -97,6 +97,28 @@ def test_the_checkpoint_of_format_1_opens_and_trains_on(tmp_path, unbroken):
         assert contents(client) == unbroken[1]
 
 
+def test_each_checkpoint_in_a_folder_of_release_0_1_opens_as_the_job_default(tmp_path, unbroken):
+    """The server and the client of 254ac35 wrote it. Never write it again."""
+    data = shutil.copytree(ROOT / "tests/data/folder-0.1", tmp_path / "data")
+    steps = {"0000000001-early": 2, "0000000003-auto": 3, "0000000004-best": 4, "0000000005-auto": 5}
+    with serve(data) as server, server.connect(job="default") as client:
+        assert contents(client) == unbroken[1]
+        assert [saved.folder for saved in client.checkpoints.list()] == list(steps)
+        for folder, count in steps.items():
+            client.checkpoints.restore(folder)
+            assert client.get("tables/adamw").optimizer_state()[0] == count
+            train(client, 5)
+            assert contents(client) == unbroken[1]
+
+
+def test_a_folder_with_jobs_opens(tmp_path, unbroken):
+    """As release 0.2 lays it out. Never write it again."""
+    with serve(shutil.copytree(ROOT / "tests/data/folder-0.2", tmp_path / "data")) as server:
+        for job, expected in zip(["default", "alice"], unbroken, strict=True):
+            with server.connect(job=job) as client:
+                assert contents(client) == expected
+
+
 def test_other_tools_read_and_check_a_checkpoint(tmp_path):
     with serve(tmp_path) as server, server.connect() as client:
         weight = client.create("a/weight", (3, 2), init="normal").numpy()

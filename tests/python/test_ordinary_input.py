@@ -31,9 +31,10 @@ def home(tmp_path, monkeypatch):
 )
 def test_a_flag_file_means_what_its_clean_form_does(home, text):
     (home / "flags").write_bytes(text)
-    with Server("--flagfile=~/flags") as server, server.connect() as client:
+    (home / "empty").touch()
+    with Server("--flagfile=~/flags,empty") as server, server.connect() as client:
         assert client.describe().devices["cpu:0"].description.endswith("3 threads")
-    assert sorted(path.name for path in home.iterdir()) == ["flags", "my data"]
+    assert sorted(path.name for path in home.iterdir()) == ["empty", "flags", "my data"]
 
 
 @pytest.mark.parametrize(
