@@ -1,6 +1,7 @@
 #include "common/flag_words.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 
@@ -28,6 +29,11 @@ Violation Unclear(const std::string& name, const std::string& problem, const std
           .fix = fix};
 }
 
+// It is most likely a variable that was not set.
+Violation Empty(const std::string& name) {
+  return Unclear(name, "is empty", "give it a value, or leave it out.");
+}
+
 // Of "--name", "-name" or "--name=value".
 std::string NameIn(std::string_view word) {
   if (!absl::ConsumePrefix(&word, "--") && !absl::ConsumePrefix(&word, "-")) return "";
@@ -43,20 +49,33 @@ std::string_view Bare(std::string_view value) {
   return is_quoted ? value.substr(1, value.size() - 2) : value;
 }
 
+bool IsMeantForAShell(std::string_view path) {
+  for (size_t i = 0; i + 1 < path.size(); ++i) {
+    const char next = path[i + 1];
+    if (path[i] == '$' && (absl::ascii_isalpha(next) || next == '_' || next == '{' || next == '('))
+      return true;
+    if (absl::ascii_isspace(path[i]) && path.substr(i + 1).starts_with('#')) return true;
+  }
+  const auto ends_in = [&](std::string_view q) { return path.starts_with(q) || path.ends_with(q); };
+  return path.starts_with('~') ||
+         std::ranges::any_of(std::array{"\"", "'", "“", "”", "‘", "’"}, ends_in);
+}
+
 // No shell expands the "~" of --flag=~/x, and nothing at all is expanded in a file or a container.
 Result<std::string> TidyPath(const std::string& name, std::string_view path) {
   path = Bare(path);
   const std::string scheme = absl::ConsumePrefix(&path, "unix:") ? "unix:" : "";
+  // One that is there as it is written may hold checkpoints.
+  std::error_code ignored;
+  if (!IsMeantForAShell(path) || std::filesystem::exists(path, ignored))
+    return absl::StrCat(scheme, path);
   const char* const home = std::getenv("HOME");  // NOLINT(concurrency-mt-unsafe)
-  if ((path == "~" || path.starts_with("~/")) && home != nullptr && *home != '\0')
+  const bool is_in_home =
+      path == "~" || (path.starts_with("~/") && !IsMeantForAShell(path.substr(1)));
+  if (is_in_home && home != nullptr && *home != '\0')
     return absl::StrCat(scheme, home, path.substr(1));
-  const bool has_variable =
-      path.starts_with('$') || absl::StrContains(path, "/$") || absl::StrContains(path, "${");
-  if (path.starts_with('~') || has_variable || (!path.empty() && IsQuote(path.front()))) {
-    return Unclear(name, "is " + Quote(path) + ", which only a shell would understand",
-                   "write the path out, with no variable or quote. It may start with ~/.");
-  }
-  return absl::StrCat(scheme, path);
+  return Unclear(name, "is " + Quote(path) + ", which only a shell would understand",
+                 "write the path out, with no variable, quote or comment. It may start with ~/.");
 }
 
 class Tidier {
@@ -72,6 +91,7 @@ class Tidier {
       const absl::CommandLineFlag* const flag = absl::FindCommandLineFlag(NameIn(*word));
       const bool takes_next = flag != nullptr && !flag->IsOfType<bool>() &&
                               !absl::StrContains(*word, '=') && word + 1 != words.end();
+      if (takes_next && word[1].starts_with("--")) return Empty(NameIn(*word));
       LOSSD_RETURN_IF_ERROR(Add(takes_next ? absl::StrCat(word[0], "=", word[1]) : *word, 0));
       if (takes_next) ++word;
     }
@@ -90,8 +110,7 @@ class Tidier {
       return Ok{};
     }
     const std::string_view value = Bare(std::string_view(word).substr(equals + 1));
-    // It is most likely a variable that was not set.
-    if (value.empty()) return Unclear(name, "is empty", "give it a value, or leave it out.");
+    if (value.find_first_not_of(", ") == std::string_view::npos) return Empty(name);
     const bool is_list = kinds_.lists.contains(name);
     if (is_list && !seen_.insert(name).second) {
       return Unclear(name, "is given twice",

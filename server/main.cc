@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <malloc.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -50,6 +51,13 @@ void KeepFreedBuffers() {
 // gRPC then wakes for whole frames and not for each packet, which takes a tenth off a large upload.
 void ReadWholeFrames() { setenv("GRPC_EXPERIMENTS", "tcp_frame_size_tuning,tcp_rcv_lowat", 0); }
 
+// Else the next file to be opened would get what is printed.
+void FillClosedOutputs() {
+  for (int standard = STDIN_FILENO; standard <= STDERR_FILENO; ++standard) {
+    if (fcntl(standard, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
 void LogLayout(const Pools& pools) {
   spdlog::info("lossd {}, numerics version {}", LOSSD_VERSION, kernels::kNumericsVersion);
   for (const Device* device : pools.all().devices) {
@@ -88,7 +96,7 @@ Status Close(Server& server, const Storage& storage, const Pools& pools) {
   constexpr auto kMoment = std::chrono::seconds(2);
   if (!Health(pools).ok()) ExitAfter(std::chrono::minutes(30));
   // Whoever stops the server may not wait for a slow request, so what there is goes to disk now.
-  if (!server.Stop(kMoment) && storage.checkpoints() != nullptr) std::ignore = storage.SaveAtStop();
+  if (!server.Stop(kMoment)) std::ignore = storage.SaveAtStop();
   const bool has_drained = server.Stop(kDrainTime);
   Status status = storage.SaveAtStop();
   if (status.ok()) status = Health(pools);
@@ -153,6 +161,7 @@ Status Serve() {
 }  // namespace lossd::server
 
 int main(int argc, char** argv) {
+  lossd::server::FillClosedOutputs();
   lossd::server::KeepFreedBuffers();
   lossd::server::ReadWholeFrames();
   const std::vector<std::string> words = lossd::ParseFlags(

@@ -3,6 +3,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
 #include "common/macros.h"
+#include "common/names.h"
 #include "common/text.h"
 
 namespace lossd::cli {
@@ -30,6 +31,8 @@ Status RunCheckpoints(const Invocation& invocation) {
 }
 
 Status RunRestore(const Invocation& invocation) {
+  // It is most likely a variable that was not set, and must not mean the newest.
+  if (!invocation.words.empty() && invocation.words[0].empty()) return CheckCheckpointName("");
   LOSSD_ASSIGN_OR_RETURN(
       const Checkpoint restored,
       invocation.client.RestoreCheckpoint(OptionalWord(invocation, 0), invocation.flags.force));

@@ -39,8 +39,11 @@ Checkpoints::~Checkpoints() {
 
 Status Checkpoints::StartJobs() {
   LOSSD_ASSIGN_OR_RETURN(const std::vector<std::string> names, data_dir_->JobNames());
-  for (const std::string& name : names) {
-    JobCheckpoints& checkpoints = LaneOf(jobs_.Reopen(name)).checkpoints;
+  std::multimap<JobCheckpoints::Precedence, std::string, std::greater<>> in_order;
+  for (const std::string& name : names)
+    in_order.emplace(LaneOf(jobs_.Reopen(name)).checkpoints.PrecedenceAtStart(), name);
+  for (const auto& [precedence, name] : in_order) {
+    JobCheckpoints& checkpoints = lanes_.at(name).checkpoints;
     if (Status started = checkpoints.Start(); !started.ok()) {
       if (names.size() == 1) return started;
       const Error suspension = Suspension(checkpoints.job(), started.error());
@@ -63,23 +66,33 @@ Status Checkpoints::SaveAll() {
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   StopTimer();
   const std::stop_source impatience;
-  std::map<std::string, std::future<Status>> saves;
-  for (const JobPtr& job : jobs_.All()) {
+  const auto start_saving = [&](const JobPtr& job) {
     std::packaged_task<Status(JobCheckpoints&)> save([&](JobCheckpoints& checkpoints) {
       return checkpoints.SaveIfNeeded({.waiting = {impatience.get_token()}});
     });
-    saves[job->name()] = save.get_future();
+    std::future<Status> saved = save.get_future();
     Submit(job, std::move(save));
-  }
-  Error error;
-  for (auto& [job, save] : saves) {
+    return saved;
+  };
+  const auto await = [&](std::future<Status> save) {
     if (save.wait_until(deadline) == std::future_status::timeout) impatience.request_stop();
-    const Status saved = save.get();
+    return save.get();
+  };
+  std::map<JobPtr, std::future<Status>> saves;
+  for (const JobPtr& job : jobs_.All()) saves[job] = start_saving(job);
+  std::vector<JobPtr> failed;
+  for (auto& [job, save] : saves) {
+    if (!await(std::move(save)).ok()) failed.push_back(job);
+  }
+  // Alone, each may find the open files or the room on disk that it lacked beside the others.
+  Error error;
+  for (const JobPtr& job : failed) {
+    const Status saved = await(start_saving(job));
     if (saved.ok()) continue;
     Violation& failure = error.violations.emplace_back(saved.error().violations[0]);
     if (failure.reason == Cancellation::kReason)
       failure.message = "one of its steps has not ended.";
-    failure.message.insert(0, "the job " + Quote(job) + " was not saved: ");
+    failure.message.insert(0, "the job " + Quote(job->name()) + " was not saved: ");
   }
   if (!error.violations.empty()) return error;
   return Ok{};

@@ -37,7 +37,8 @@ Result<std::vector<Path>> EntriesOf(const Path& folder) {
        next.increment(error)) {
     entries.push_back(next->path());
   }
-  if (error && error.value() != ENOENT) return DiskFailure("list", folder, error.value());
+  if (error && error.value() != ENOENT && error.value() != ENOTDIR)
+    return DiskFailure("list", folder, error.value());
   std::ranges::sort(entries);
   return entries;
 }

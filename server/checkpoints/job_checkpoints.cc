@@ -22,6 +22,21 @@ Violation NotLasting(const std::string& change, const Error& cause) {
 
 }  // namespace
 
+JobCheckpoints::Precedence JobCheckpoints::PrecedenceAtStart() const {
+  const Result<Checkpoint> newest = folder_.Find("");
+  if (!newest.ok()) return {};
+  const Result<Manifest> manifest = ReadManifest(folder_.PathOf(*newest));
+  if (!manifest.ok()) return {};
+  const auto is_there = [&](const std::string& name) { return pools_.FindDevice(name, "").ok(); };
+  const auto can_stay = [&](const Manifest::Entry& entry) {
+    return std::ranges::any_of(entry.devices, is_there);
+  };
+  std::error_code ignored;
+  return {.is_original = manifest->setting.job.empty() || manifest->setting.job == job_->name(),
+          .has_its_devices = std::ranges::all_of(manifest->residents, can_stay),
+          .saved = last_write_time(folder_.PathOf(*newest) / kManifestFile, ignored)};
+}
+
 Status JobCheckpoints::Start() {
   folder_.ClearUnfinished();
   LOSSD_ASSIGN_OR_RETURN(const std::vector<Checkpoint> all, folder_.List());
@@ -36,11 +51,12 @@ Result<Checkpoint> JobCheckpoints::Save(const std::string& name, const SaveOptio
   LOSSD_RETURN_IF_ERROR(job_->CheckNotSuspended());
   int64_t changes = 0;
   bool has_any = false;
-  const auto write = [&](const Path& path) -> Status {
+  const auto write = [&](const Path& path, int64_t number) -> Status {
     LOSSD_ASSIGN_OR_RETURN(Still still, job_->trainer().HoldStill(options.moment, options.waiting));
     changes = still.changes;
     has_any = !still.tensors.empty();
-    return WriteSnapshot(std::move(still), LayoutOf(pools_), path, options.writing);
+    return WriteSnapshot(std::move(still), {job_->name(), number, LayoutOf(pools_)}, path,
+                         options.writing);
   };
   LOSSD_ASSIGN_OR_RETURN(Checkpoint saved, folder_.Add(name.empty() ? kAutomatic : name, write));
   saved_ = saved;

@@ -21,6 +21,16 @@ class JobCheckpoints {
 
   Job& job() const { return *job_; }
 
+  // If memory is too short for all jobs, the greatest get it.
+  struct Precedence {
+    bool is_original = false;  // And no copy of another job's folder.
+    bool has_its_devices = false;
+    std::filesystem::file_time_type saved;
+
+    auto operator<=>(const Precedence&) const = default;
+  };
+  Precedence PrecedenceAtStart() const;
+
   // Restores the newest, if there is one.
   Status Start();
 

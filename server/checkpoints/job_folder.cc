@@ -10,11 +10,12 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "common/files.h"
 #include "common/macros.h"
 #include "common/names.h"
 #include "common/text.h"
-#include "server/checkpoints/manifest.h"
+#include "server/checkpoints/snapshot.h"
 
 namespace lossd::server {
 namespace {
@@ -47,6 +48,15 @@ std::optional<int64_t> BytesIn(const Path& folder) {
   return bytes;
 }
 
+// A time stamp, as on a backup, looks like a number too, but starts with no 0.
+bool IsStamped(const Path& folder) {
+  if (folder.filename().string().starts_with('0')) return false;
+  if (std::error_code error; !exists(folder / kChecksumFile, error)) return !error;
+  const Result<Manifest> manifest = ReadManifest(folder);
+  const int64_t number = manifest.ok() ? manifest->setting.number : 0;
+  return number != 0 && number != NumberOf(folder);
+}
+
 Status Rename(const Path& from, const Path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) return DiskFailure("rename", from, errno);
   return SyncFolder(to.parent_path());
@@ -62,6 +72,18 @@ void JobFolder::ClearUnfinished() const {
   }
 }
 
+Status JobFolder::MakeOwnFolder() const {
+  LOSSD_RETURN_IF_ERROR(data_dir_.Claim());
+  std::error_code ignored;
+  if (exists(symlink_status(path_, ignored)) && !is_directory(path_, ignored)) {
+    const Path aside = absl::StrFormat("%s~%d", path_.string(), absl::ToUnixMicros(absl::Now()));
+    LOSSD_RETURN_IF_ERROR(Rename(path_, aside));
+    spdlog::warn("{} was in the way of a job's folder, and is now {}", path_.string(),
+                 aside.string());
+  }
+  return MakePrivateFolder(path_);
+}
+
 // Under a name of its own, so that one which could not be cleared is not in the way.
 Result<Path> JobFolder::MakeUnfinished() const {
   std::string path = path_ / (std::string(kUnfinished) + "-XXXXXX");
@@ -74,7 +96,8 @@ Result<std::vector<Checkpoint>> JobFolder::List() const {
   std::vector<Checkpoint> checkpoints;
   for (const Path& entry : entries) {
     const std::string folder = entry.filename();
-    const std::optional<int64_t> bytes = NumberOf(entry) > 0 ? BytesIn(entry) : std::nullopt;
+    const std::optional<int64_t> bytes =
+        NumberOf(entry) > 0 && !IsStamped(entry) ? BytesIn(entry) : std::nullopt;
     if (bytes)
       checkpoints.push_back({folder.substr(folder.find('-') + 1), relative_ / folder, *bytes});
   }
@@ -108,23 +131,24 @@ Result<Checkpoint> JobFolder::Find(const std::string& name_or_folder) const {
 }
 
 Result<Checkpoint> JobFolder::Add(const std::string& name,
-                                  absl::FunctionRef<Status(const Path&)> write) {
+                                  absl::FunctionRef<Status(const Path&, int64_t number)> write) {
   LOSSD_RETURN_IF_ERROR(CheckCheckpointName(name));
-  LOSSD_RETURN_IF_ERROR(data_dir_.Claim());
-  LOSSD_RETURN_IF_ERROR(MakePrivateFolder(path_));
-  const absl::Cleanup cleaner = [this] { ClearUnfinished(); };
-  LOSSD_ASSIGN_OR_RETURN(const Path unfinished, MakeUnfinished());
-  LOSSD_RETURN_IF_ERROR(write(unfinished));
-  LOSSD_RETURN_IF_ERROR(SyncFolder(unfinished));
-
+  LOSSD_RETURN_IF_ERROR(MakeOwnFolder());
   LOSSD_ASSIGN_OR_RETURN(std::vector<Checkpoint> older, List());
-  if (!older.empty()) last_number_ = std::max(last_number_, NumberOf(older.back().folder));
-  Checkpoint added = {.name = name, .size_bytes = BytesIn(unfinished).value_or(0)};
+  int64_t number = std::max(last_number_, older.empty() ? 0 : NumberOf(older.back().folder));
+  Checkpoint added = {.name = name};
   std::error_code ignored;
   do {
-    added.folder = relative_ / absl::StrFormat("%0*d-%s", kLeastDigits, ++last_number_, name);
+    added.folder = relative_ / absl::StrFormat("%0*d-%s", kLeastDigits, ++number, name);
   } while (exists(symlink_status(PathOf(added), ignored)));
+
+  const absl::Cleanup cleaner = [this] { ClearUnfinished(); };
+  LOSSD_ASSIGN_OR_RETURN(const Path unfinished, MakeUnfinished());
+  LOSSD_RETURN_IF_ERROR(write(unfinished, number));
+  LOSSD_RETURN_IF_ERROR(SyncFolder(unfinished));
+  added.size_bytes = BytesIn(unfinished).value_or(0);
   LOSSD_RETURN_IF_ERROR(Rename(unfinished, PathOf(added)));
+  last_number_ = number;
 
   std::erase_if(older, [&](const Checkpoint& checkpoint) { return checkpoint.name != name; });
   const int older_kept = name == kAutomatic ? kAutomaticKept - 1 : 0;

@@ -27,13 +27,15 @@ class JobFolder {
 
   // `write` fills a new folder, and syncs its files. Those that the new checkpoint replaces go only
   // once it is safe on disk.
-  Result<Checkpoint> Add(const std::string& name, absl::FunctionRef<Status(const Path&)> write);
+  Result<Checkpoint> Add(const std::string& name,
+                         absl::FunctionRef<Status(const Path&, int64_t number)> write);
   Status Remove(const Checkpoint& checkpoint);
 
   // Clears away what a crash left half done.
   void ClearUnfinished() const;
 
  private:
+  Status MakeOwnFolder() const;
   Result<Path> MakeUnfinished() const;
 
   DataDir& data_dir_;

@@ -29,7 +29,8 @@ Result<Manifest> Parse(const json& root) {
   }
   Manifest manifest = {.residents = root.at("residents"),
                        .checksums = root.at("sha256"),
-                       .pools = root.value("pools", PoolLayout())};
+                       .setting = {root.value("job", ""), root.value("number", int64_t{0}),
+                                   root.value("pools", PoolLayout())}};
   for (const auto& [key, group] : root.at("groups").items()) {
     LOSSD_ASSIGN_OR_RETURN(const Optimizer* const optimizer, FindOptimizer(group.at("optimizer")));
     manifest.groups[key] = {optimizer, group.at("steps")};
@@ -59,7 +60,9 @@ std::string FormatManifest(const Manifest& manifest) {
   const json root = {{"format_version", kCheckpointFormat},
                      {"sha256", manifest.checksums},
                      {"groups", groups},
-                     {"pools", manifest.pools},
+                     {"job", manifest.setting.job},
+                     {"number", manifest.setting.number},
+                     {"pools", manifest.setting.pools},
                      {"residents", manifest.residents}};
   return root.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
 }

@@ -18,6 +18,13 @@ inline constexpr char kStateFile[] = "optimizer.safetensors";
 using PoolLayout = std::map<std::string, std::vector<std::string>>;
 
 struct Manifest {
+  // Where it was saved. All of it is empty if lossd 0.1 wrote it.
+  struct Setting {
+    std::string job;
+    int64_t number = 0;
+    PoolLayout pools;
+  };
+
   struct Entry {
     std::string name;
     std::string key;  // In the file of residents.
@@ -33,7 +40,7 @@ struct Manifest {
   std::vector<Entry> residents;
   std::map<std::string, GroupState> groups;
   std::map<std::string, std::string> checksums;  // By file.
-  PoolLayout pools;                              // Empty if lossd 0.1 wrote it.
+  Setting setting;
 };
 
 std::string FormatManifest(const Manifest& manifest);

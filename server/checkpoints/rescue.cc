@@ -44,7 +44,7 @@ Status SaveIn(const Path& folder, const Pools& pools, const std::vector<JobPtr>&
   LOSSD_ASSIGN_OR_RETURN(const std::unique_ptr<DataDir> data_dir, DataDir::Open(folder));
   Error error;
   std::vector<std::string> names;
-  // After the drain, a step that has not ended is on a device that hangs.
+  // By now, a step that has not ended is behind a slow call, or on a device that hangs.
   const std::stop_source no_wait;
   no_wait.request_stop();
   for (const JobPtr& job : trained) {
@@ -59,8 +59,7 @@ Status SaveIn(const Path& folder, const Pools& pools, const std::vector<JobPtr>&
     }
   }
   if (names.empty()) {
-    std::error_code ignored;
-    remove_all(folder, ignored);
+    if (std::error_code ignored; !exists(folder / kMarker, ignored)) remove_all(folder, ignored);
     return error;
   }
   spdlog::warn("the trained weights of {} {} are saved. To go on from them, pass --data_dir={}",
@@ -91,7 +90,9 @@ Status Rescue(const Pools& pools, Jobs& jobs) {
   if (trained.empty()) return Ok{};
   LOSSD_ASSIGN_OR_RETURN(const Path home, RescueHome());
   LOSSD_RETURN_IF_ERROR(MakePrivateFolder(home));
-  const std::string now = absl::FormatTime("%Y%m%d-%H%M%E3S", absl::Now(), absl::UTCTimeZone());
+  // A slow stop rescues twice, and must not push out an earlier server's for that.
+  static const std::string now =
+      absl::FormatTime("%Y%m%d-%H%M%E3S", absl::Now(), absl::UTCTimeZone());
   LOSSD_RETURN_IF_ERROR(SaveIn(home / absl::StrCat("rescue-", now, "-", getpid()), pools, trained));
   RemoveOlderRescues(home);
   return Ok{};

@@ -29,7 +29,7 @@ Result<Access::Grant> TakeOver(Store& store, const std::set<std::string>& names,
 class Plan {
  public:
   Plan(const Snapshot& snapshot, const Pools& pools, const std::vector<StoredPtr>& replaced)
-      : snapshot_(snapshot), relocation_(pools, snapshot.manifest.pools) {
+      : snapshot_(snapshot), relocation_(pools, snapshot.manifest.setting.pools) {
     for (const StoredPtr& stored : replaced) {
       for (const BufferPtr& buffer : stored->Buffers())
         spares_[{buffer->device, buffer->size()}].push_back(buffer);
@@ -88,7 +88,7 @@ class Plan {
                          MemoryPart part) {
     std::vector<BufferPtr>& spares = spares_[{&device, std::ssize(values.bytes)}];
     if (spares.empty()) {
-      Result<BufferPtr> fresh = device.ReserveAndAllocate(std::ssize(values.bytes));
+      Result<BufferPtr> fresh = device.AllocateToStay(std::ssize(values.bytes));
       if (!fresh.ok()) {
         Error refusal =
             ForPart(std::move(fresh).error(), part, DescribeResident(entry.name, entry.origin));
@@ -143,6 +143,7 @@ Status Restore(const Snapshot& snapshot, const Pools& pools, Job& job, const Aut
   }
   LOSSD_RETURN_IF_ERROR(cancellation.Check());
 
+  job.trainer().NoteTaken(replaced);
   Status restored = plan.Fill();
   if (restored.ok()) restored = job.trainer().Restore(std::move(tensors), snapshot.manifest.groups);
   store.CountRestore();

@@ -103,11 +103,8 @@ Status CheckEntry(const Snapshot& saved, const Manifest::Entry& entry) {
 }
 
 Result<Snapshot> ReadFiles(const Path& folder) {
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes text, MapFile(folder / kManifestFile));
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes checksum, MapFile(folder / kChecksumFile));
-  if (AsText(checksum.bytes) != ChecksumLine(text.bytes)) return Altered(kManifestFile);
   Snapshot saved;
-  LOSSD_ASSIGN_OR_RETURN(saved.manifest, ParseManifest(AsText(text.bytes)));
+  LOSSD_ASSIGN_OR_RETURN(saved.manifest, ReadManifest(folder));
   LOSSD_ASSIGN_OR_RETURN(saved.residents, ReadTensorFile(folder, kResidentsFile, saved.manifest));
   LOSSD_ASSIGN_OR_RETURN(saved.state, ReadTensorFile(folder, kStateFile, saved.manifest));
   for (const Manifest::Entry& entry : saved.manifest.residents)
@@ -128,7 +125,7 @@ Violation Damaged(const Path& folder, const Violation& cause) {
 
 }  // namespace
 
-Status WriteSnapshot(Still still, PoolLayout pools, const Path& folder,
+Status WriteSnapshot(Still still, Manifest::Setting setting, const Path& folder,
                      const Cancellation& cancellation) {
   FileWriter residents(folder / kResidentsFile, Readers::kOwner);
   FileWriter state(folder / kStateFile, Readers::kOwner);
@@ -136,7 +133,7 @@ Status WriteSnapshot(Still still, PoolLayout pools, const Path& folder,
   still = {};
   LOSSD_RETURN_IF_ERROR(residents.Commit());
   LOSSD_RETURN_IF_ERROR(state.Commit());
-  manifest.pools = std::move(pools);
+  manifest.setting = std::move(setting);
   const std::string text = FormatManifest(manifest);
   const std::string checksum = ChecksumLine(std::as_bytes(std::span(text)));
   LOSSD_RETURN_IF_ERROR(
@@ -144,6 +141,13 @@ Status WriteSnapshot(Still still, PoolLayout pools, const Path& folder,
   LOSSD_RETURN_IF_ERROR(
       WriteFile(folder / kChecksumFile, {std::as_bytes(std::span(checksum))}, Readers::kOwner));
   return cancellation.Check();
+}
+
+Result<Manifest> ReadManifest(const Path& folder) {
+  LOSSD_ASSIGN_OR_RETURN(const SharedBytes text, MapFile(folder / kManifestFile));
+  LOSSD_ASSIGN_OR_RETURN(const SharedBytes checksum, MapFile(folder / kChecksumFile));
+  if (AsText(checksum.bytes) != ChecksumLine(text.bytes)) return Altered(kManifestFile);
+  return ParseManifest(AsText(text.bytes));
 }
 
 Result<Snapshot> ReadSnapshot(const Path& folder) {

@@ -11,8 +11,11 @@ namespace lossd::server {
 
 // Writes and syncs the files, into a folder that exists. It lets steps go on as soon as it has read
 // the tensors.
-Status WriteSnapshot(Still still, PoolLayout pools, const Path& folder,
+Status WriteSnapshot(Still still, Manifest::Setting setting, const Path& folder,
                      const Cancellation& cancellation);
+
+// Of a folder's files, it reads and checks this one alone.
+Result<Manifest> ReadManifest(const Path& folder);
 
 // The files, mapped.
 struct Snapshot {

@@ -38,6 +38,11 @@ Result<BufferPtr> Device::ReserveAndAllocate(int64_t bytes) {
   return Allocate(std::move(reservation));
 }
 
+Result<BufferPtr> Device::AllocateToStay(int64_t bytes) {
+  LOSSD_RETURN_IF_ERROR(memory_->CheckPromises(bytes));
+  return ReserveAndAllocate(bytes);
+}
+
 Status Device::Copy(const BufferPtr& from, const Buffer& to) {
   int64_t offset = 0;
   return ReadPieces(from, [&](ByteSpan piece) {

@@ -103,6 +103,8 @@ class Device {
   // Turns a reservation from this device's budget into memory: into `memory`, if that is given.
   Result<BufferPtr> Allocate(Reservation reservation, std::shared_ptr<void> memory = nullptr);
   Result<BufferPtr> ReserveAndAllocate(int64_t bytes);
+  // For a resident or its state, which must leave other jobs the room for their gradients.
+  Result<BufferPtr> AllocateToStay(int64_t bytes);
 
   // Takes `bytes` before it returns; later jobs and downloads see them. Neither this nor Download
   // waits for a kernel, so an RPC thread may call them, for a chunk at a time.

@@ -1,5 +1,6 @@
 #include "server/devices/memory_budget.h"
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
@@ -65,6 +66,28 @@ Result<Reservation> MemoryBudget::Reserve(int64_t bytes) {
   lock.lock();
   if (bytes <= usage_.limit - usage_.used) return Take(bytes);
   return Refusal(bytes, can_wait);
+}
+
+std::shared_ptr<void> MemoryBudget::Promise(int64_t bytes, const void* job) {
+  const auto add = [self = shared_from_this(), job](int64_t more) {
+    const std::lock_guard lock(self->mutex_);
+    if ((self->promised_[job] += more) == 0) self->promised_.erase(job);
+  };
+  add(bytes);
+  return {nullptr, [add, bytes](void*) { add(-bytes); }};
+}
+
+Status MemoryBudget::CheckPromises(int64_t bytes) const {
+  const std::lock_guard lock(mutex_);
+  int64_t promised = 0;
+  for (const auto& [job, its] : promised_) promised += job == current_claimant.job ? 0 : its;
+  const int64_t room = usage_.limit - usage_.resident;
+  if (bytes > room || bytes <= room - promised) return Ok{};
+  Violation refusal = Refusal(bytes, /*can_wait=*/false);
+  absl::StrAppend(&refusal.message, " Other jobs' trainers need ", FormatBytes(promised),
+                  " more for their gradients.");
+  refusal.expected = absl::StrCat("at most ", std::max<int64_t>(0, room - promised), " bytes");
+  return refusal;
 }
 
 Reservation MemoryBudget::Overdraw(int64_t bytes) {

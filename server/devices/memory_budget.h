@@ -85,6 +85,11 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   // cannot until a resident is deleted. It may call the relief, so hold no lock.
   Result<Reservation> Reserve(int64_t bytes);
 
+  // While the result lives, those bytes are kept from other jobs' residents, though not from calls.
+  std::shared_ptr<void> Promise(int64_t bytes, const void* job);
+  // Fails if a resident of that size would fit, but for what other jobs have been promised.
+  Status CheckPromises(int64_t bytes) const;
+
   // Even past the limit.
   Reservation Overdraw(int64_t bytes);
 
@@ -106,7 +111,8 @@ class MemoryBudget : public std::enable_shared_from_this<MemoryBudget> {
   Relief relief_;
   mutable std::mutex mutex_;
   Usage usage_;
-  std::unordered_map<uint64_t, int64_t> claimed_;  // By request.
+  std::unordered_map<uint64_t, int64_t> claimed_;      // By request.
+  std::unordered_map<const void*, int64_t> promised_;  // By job.
 };
 
 }  // namespace lossd::server

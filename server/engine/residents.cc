@@ -162,7 +162,7 @@ Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
 
 Result<BufferPtr> AllocatePart(Device& device, int64_t bytes, const Resident& resident,
                                MemoryPart part, const std::string& blamed) {
-  Result<BufferPtr> buffer = device.ReserveAndAllocate(bytes);
+  Result<BufferPtr> buffer = device.AllocateToStay(bytes);
   if (buffer.ok()) return buffer;
   return ForPart(Blaming(std::move(buffer).error(), blamed), part,
                  DescribeResident(resident.name, resident.origin));

@@ -66,6 +66,7 @@ bool Job::Lapse(const std::string& lease) {
 
 Status Job::Clear(const Authority& authority) {
   LOSSD_RETURN_IF_ERROR(CheckNobodyTrains(store_.Own(), authority, "deleting the job would free"));
+  trainer_.NoteTaken(store_.Own());
   store_.DeleteIf([](const StoredTensor&) { return true; });
   times_.Clear();
   Suspend(std::nullopt);
@@ -130,7 +131,7 @@ JobUsage Job::Usage() {
   return usage;
 }
 
-std::vector<Job::Absentee> Job::Absentees(const Device& device) {
+std::vector<Job::Absentee> Job::Absentees(const Device* device) {
   std::map<std::string, Absentee> away;
   for (const auto& [id, lease] : leases_.All()) {
     if (lease.phase != Leases::Phase::kLive) away[id] = {id, lease};
@@ -138,10 +139,12 @@ std::vector<Job::Absentee> Job::Absentees(const Device& device) {
   if (away.empty()) return {};
   const auto count = [&](const std::string& lease, const BufferPtr& buffer) {
     const auto found = away.find(lease);
-    if (found != away.end() && buffer->device == &device) found->second.bytes += buffer->size();
+    if (found != away.end() && buffer->device == device) found->second.bytes += buffer->size();
   };
   for (const StoredPtr& stored : store_.Own()) {
     for (const BufferPtr& buffer : stored->Buffers()) count(stored->lease, buffer);
+    if (device == nullptr && away.contains(stored->lease))
+      away[stored->lease].bytes += Bookkeeping::kResidentBytes;
   }
   for (const Group::Holding& holding : trainer_.Holdings()) count(holding.lease, holding.buffer);
   std::vector<Absentee> absentees;

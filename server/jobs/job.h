@@ -54,7 +54,8 @@ class Job {
   Status CheckNotSuspended() const;
 
   JobUsage Usage();
-  std::vector<Absentee> Absentees(const Device& device);
+  // With no device, their bytes are those of their residents' records.
+  std::vector<Absentee> Absentees(const Device* device);
   // Of the gradients there that a live trainer is about to use up.
   int64_t FreshGradientBytes(const Device& device);
 

@@ -14,11 +14,12 @@ namespace lossd::server {
 Jobs::Jobs(const Pools& pools, const Options& options)
     : pools_(pools),
       lease_grace_(options.lease_grace),
-      bookkeeping_(options.max_residents * Bookkeeping::kResidentBytes),
+      bookkeeping_(options.max_residents * Bookkeeping::kResidentBytes,
+                   [this](int64_t bytes) { return Relieve(nullptr, bytes, nullptr); }),
       loaded_(Bookkeeping(kTooLarge)) {
   for (const Device* device : pools_.all().devices) {
     device->memory().SetRelief(
-        [this, device](int64_t bytes, const void* job) { return Relieve(*device, bytes, job); });
+        [this, device](int64_t bytes, const void* job) { return Relieve(device, bytes, job); });
   }
 }
 
@@ -97,11 +98,11 @@ void Jobs::Close() {
 }
 
 // Trained weights go last, the longest lapsed first, and only if that is enough.
-bool Jobs::Relieve(const Device& device, int64_t bytes, const void* asking) {
+bool Jobs::Relieve(const Device* device, int64_t bytes, const void* asking) {
   std::multimap<Leases::Clock::time_point, std::pair<JobPtr, Job::Absentee>> lapsed;
   int64_t lapsed_bytes = 0;
   for (const JobPtr& job : All()) {
-    if (&job->store() != asking) bytes -= job->FreshGradientBytes(device);
+    if (device != nullptr && &job->store() != asking) bytes -= job->FreshGradientBytes(*device);
     for (const Job::Absentee& absentee : job->Absentees(device)) {
       if (absentee.state.phase == Leases::Phase::kLapsed) {
         lapsed_bytes += absentee.bytes;
@@ -116,7 +117,7 @@ bool Jobs::Relieve(const Device& device, int64_t bytes, const void* asking) {
     const auto& [job, absentee] = next->second;
     spdlog::warn(
         "job {}: {} needs its memory, so the unnamed weights of {}, which has gone, are freed",
-        job->name(), device.name(), Quote(absentee.state.client));
+        job->name(), device != nullptr ? device->name() : "the host", Quote(absentee.state.client));
     job->EndLease(absentee.lease);
     bytes -= absentee.bytes;
   }

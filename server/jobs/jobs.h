@@ -53,7 +53,8 @@ class Jobs {
 
   JobPtr OpenLocked(const std::string& name);
   JobPtr TakeIdlest();
-  bool Relieve(const Device& device, int64_t bytes, const void* asking);
+  // With no device, of the host's bookkeeping.
+  bool Relieve(const Device* device, int64_t bytes, const void* asking);
 
   const Pools& pools_;
   const Leases::Clock::duration lease_grace_;

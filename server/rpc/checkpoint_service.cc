@@ -1,3 +1,4 @@
+#include "common/macros.h"
 #include "lossd/v1/service.grpc.pb.h"
 #include "proto/convert.h"
 #include "server/rpc/routes.h"
@@ -13,17 +14,6 @@ Violation NoDataDir() {
           .fix = "start it with --data_dir=FOLDER."};
 }
 
-// Else a good checkpoint would be replaced by older weights, under the name meant for newer ones.
-Status CheckSameBoot(const Store& store, const std::string& group) {
-  if (group.empty() || store.HasGiven(group)) return Ok{};
-  return Violation{.reason = reason::kStateLost,
-                   .arguments = {"name"},
-                   .message =
-                       "the server has restarted since this client last trained, so it may "
-                       "lack those steps. Nothing was saved.",
-                   .fix = "resume first: restore a checkpoint, or join the group again."};
-}
-
 template <class Response>
 auto WithCheckpoint(UnaryOf<Response>& call) {
   return call.Answerer([](const Checkpoint& checkpoint, Response& response) {
@@ -33,11 +23,10 @@ auto WithCheckpoint(UnaryOf<Response>& call) {
 
 void SaveCheckpoint(Checkpoints& checkpoints, const v1::SaveCheckpointRequest& request,
                     UnaryOf<v1::SaveCheckpointResponse>& call) {
-  const Status is_same = CheckSameBoot(call.engine().store(), request.group());
-  if (!is_same.ok()) return call.Fail(is_same.error());
   const SaveOptions options = {.waiting = call.cancellation(), .writing = call.cancellation()};
-  const auto save = [options, name = request.name()](JobCheckpoints& own) {
-    return own.Save(name, options);
+  const auto save = [options, request](JobCheckpoints& own) -> Result<Checkpoint> {
+    LOSSD_RETURN_IF_ERROR(own.job().trainer().CheckHasTrainingOf(request.group()));
+    return own.Save(request.name(), options);
   };
   checkpoints.Run(call.engine().job, call.cancellation(), save, WithCheckpoint(call));
 }

@@ -25,7 +25,9 @@ Result<JobPtr> FindListedJob(Jobs& jobs, const std::string& name) {
 
 void ServeDeleteJob(Jobs& jobs, Checkpoints* checkpoints, const v1::DeleteJobRequest& request,
                     UnaryOf<v1::DeleteJobResponse>& call) {
-  const Result<JobPtr> job = FindListedJob(jobs, request.job());
+  const JobPtr& own_job = call.engine().job;
+  const Result<JobPtr> job =
+      request.job() == own_job->name() ? own_job : FindListedJob(jobs, request.job());
   if (!job.ok()) return call.Fail(job.error());
   const Authority authority = {request.lease(), request.force()};
   const auto done = [name = request.job(), answer = call.Answerer()](const Status& deleted) {

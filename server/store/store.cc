@@ -94,6 +94,13 @@ Result<Reservation> Bookkeeping::Reserve(int64_t bytes) const {
       .fix = "delete residents, join small ones into one, or raise the server's --max_residents."};
 }
 
+Error Bookkeeping::Relieve(Error refusal, int64_t bytes) const {
+  const MemoryBudget::Usage usage = budget_->usage();
+  if (relief_ && relief_(bytes - (usage.limit - usage.used)))
+    refusal.violations[0].reason = reason::kOverloaded;
+  return refusal;
+}
+
 Status CheckLeaseId(const std::string& lease) { return CheckText("lease", lease); }
 
 Status CheckWritable(const Resident& resident, const std::string& deed) {
@@ -193,7 +200,10 @@ Result<std::vector<StoredPtr>> Store::Add(std::vector<NewTensor> tensors, bool i
   Result<Reservation> records = is_limited && record_bytes > 0
                                     ? bookkeeping_.Reserve(record_bytes)
                                     : bookkeeping_.Overdraw(record_bytes);
-  if (!records.ok()) return std::move(records).error();
+  if (!records.ok()) {
+    lock.unlock();
+    return bookkeeping_.Relieve(std::move(records).error(), record_bytes);
+  }
   std::vector<StoredPtr> inserted;
   for (NewTensor& tensor : tensors) {
     const std::shared_ptr<StoredTensor> stored = MakeStored(std::move(tensor));
@@ -327,6 +337,11 @@ Status Store::Delete(const ResidentRef& ref) {
 int64_t Store::changes() const {
   const std::lock_guard lock(mutex_);
   return changes_;
+}
+
+void Store::CountChange(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  if (!name.starts_with(kLeasedPrefix)) ++changes_;
 }
 
 std::string Store::NewId() { return absl::StrCat(boot_id_, ++ids_); }

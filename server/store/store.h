@@ -88,13 +88,20 @@ class Bookkeeping {
   static constexpr int64_t kResidentBytes = 4 << 10;
   static constexpr int64_t kRankBytes = 512;
 
-  explicit Bookkeeping(int64_t limit) : budget_(std::make_shared<MemoryBudget>("", limit)) {}
+  // Whether the records of that many bytes will come free. It may free them.
+  using Relief = std::function<bool(int64_t bytes)>;
+
+  explicit Bookkeeping(int64_t limit, Relief relief = nullptr)
+      : budget_(std::make_shared<MemoryBudget>("", limit)), relief_(std::move(relief)) {}
 
   Result<Reservation> Reserve(int64_t bytes) const;
+  // Turns Reserve's refusal into one that is worth another try, if it is. Hold no lock.
+  Error Relieve(Error refusal, int64_t bytes) const;
   Reservation Overdraw(int64_t bytes) const { return budget_->Overdraw(bytes); }
 
  private:
   std::shared_ptr<MemoryBudget> budget_;
+  Relief relief_;
 };
 
 // A job's residents, by name. Every change is whole or absent. Thread-safe.
@@ -138,6 +145,8 @@ class Store {
 
   // Grows whenever a named resident comes, changes or goes.
   int64_t changes() const;
+  // For what is saved with a resident and kept elsewhere, as its group's steps are.
+  void CountChange(const std::string& name);
 
   // A restore writes into the memory of the residents that it replaces, and is counted before
   // any call can use them again.

@@ -100,8 +100,15 @@ bool Group::HasGradientOf(const std::string& lease) const {
       ranks_, [&](const Rank& rank) { return rank.lease == lease && !rank.gradients.empty(); });
 }
 
+bool Group::WaitsToStep(const std::string& lease) const {
+  return std::ranges::any_of(ranks_, [&](const Rank& rank) {
+    return rank.lease == lease && rank.arrival && rank.arrival->step && !rank.arrival->in_round;
+  });
+}
+
 void Group::DropGradientsOf(const std::string& lease) {
   for (Rank& rank : ranks_) {
+    if (rank.lease == lease) rank.promises.clear();
     if (rank.lease != lease || rank.gradients.empty()) continue;
     for (const auto& [incarnation, gradient] : rank.gradients) rank.dropped.insert(incarnation);
     rank.gradients.clear();
@@ -174,6 +181,7 @@ Status Group::Replace(const Ticket& ticket, Gradients gradients) {
   std::erase_if(gradients, [&](const auto& entry) { return !parameters_.contains(entry.first); });
   for (const auto& [incarnation, gradient] : gradients) MarkResident(gradient);
   rank.gradients = std::move(gradients);
+  if (!rank.gradients.empty()) rank.promises.clear();
   gradients_changed_ = Clock::now();
   rank.sequence = ticket.sequence;
   rank.last_outcome.reset();
@@ -220,13 +228,13 @@ Status Group::CheckAgreement() const {
   return Ok{};
 }
 
-std::optional<Round> Group::StartRound(bool may_step) {
+std::optional<Round> Group::StartRound(absl::FunctionRef<bool()> may_step) {
   const auto has_arrived = [](const Rank& rank) { return rank.arrival.has_value(); };
   if (in_round_ || ranks_.empty() || !std::ranges::all_of(ranks_, has_arrived)) return std::nullopt;
   Round round = {id_, &optimizer_, static_cast<int>(ranks_.size())};
   if (std::ranges::all_of(ranks_,
                           [](const Rank& rank) { return rank.arrival->step.has_value(); })) {
-    if (!may_step) return std::nullopt;
+    if (!may_step()) return std::nullopt;
     if (const Status agreed = CheckAgreement(); !agreed.ok()) {
       Dismiss(agreed.error());
       return std::nullopt;
@@ -259,6 +267,15 @@ std::optional<Round> Group::StartRound(bool may_step) {
   return round;
 }
 
+void Group::PromiseRoom(Rank& rank) const {
+  if (rank.lease.empty()) return;  // Nothing would tell when its client has gone.
+  std::map<Device*, int64_t> bytes;
+  for (const auto& [incarnation, gradient] : rank.gradients)
+    bytes[gradient.values->device] += gradient.values->size();
+  for (const auto& [device, size] : bytes)
+    rank.promises.push_back(device->memory().Promise(size, job_));
+}
+
 void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
   in_round_ = in_step_ = false;
   const bool stepped = outcome.ok() && round.step;
@@ -271,6 +288,7 @@ void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
   }
   for (Rank& rank : ranks_) {
     if (stepped) {
+      PromiseRoom(rank);
       rank.gradients.clear();
       rank.dropped.clear();
     }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 
+#include "absl/functional/function_ref.h"
 #include "server/devices/cancellation.h"
 #include "server/training/optimizers.h"
 
@@ -56,8 +57,10 @@ class Group {
   using Clock = std::chrono::steady_clock;
   using Replies = std::vector<absl::AnyInvocable<void()>>;
 
-  Group(std::string id, const Optimizer& optimizer, int64_t steps, Replies& replies)
-      : id_(std::move(id)), optimizer_(optimizer), steps_(steps), replies_(replies) {}
+  // `job` is as a Claimant's.
+  Group(std::string id, const Optimizer& optimizer, int64_t steps, const void* job,
+        Replies& replies)
+      : id_(std::move(id)), optimizer_(optimizer), steps_(steps), job_(job), replies_(replies) {}
 
   const Optimizer& optimizer() const { return optimizer_; }
   int64_t steps() const { return steps_; }
@@ -77,6 +80,7 @@ class Group {
   std::set<std::string> Clients() const;
   const std::string& ClientOf(const Ticket& ticket) const { return ranks_[ticket.rank].lease; }
   bool HasGradientOf(const std::string& lease) const;
+  bool WaitsToStep(const std::string& lease) const;
 
   // Frees the gradients of a client that is away. If it returns, its ranks are told.
   void DropGradientsOf(const std::string& lease);
@@ -104,7 +108,7 @@ class Group {
 
   // If the ranks are ready for one, and none is running. Match each with a FinishRound, whose
   // `round` has each parameter's sum as its only part.
-  std::optional<Round> StartRound(bool may_step);
+  std::optional<Round> StartRound(absl::FunctionRef<bool()> may_step);
   void FinishRound(const Round& round, Result<Outcome> outcome);
 
   // Lets go of the ranks that have left or waited too long. Returns whether any still wait.
@@ -127,6 +131,7 @@ class Group {
     int64_t sequence = -1;  // Of the last request that counted.
     std::string lease;
     Gradients gradients;
+    std::vector<std::shared_ptr<void>> promises;  // Of room for the next, from a step until then.
     std::set<std::string> dropped;  // The parameters whose gradients went while it was away.
     std::optional<Arrival> arrival;
     std::optional<Outcome> last_outcome;  // If that request was a barrier or a step.
@@ -137,6 +142,7 @@ class Group {
   Result<bool> IsNew(const Ticket& ticket, bool is_step = false) const;
   Status Replace(const Ticket& ticket, Gradients gradients);
   Status CheckAgreement() const;
+  void PromiseRoom(Rank& rank) const;
   Violation Missing(Clock::duration timeout) const;
   void Reply(Waiter waiter, Result<Outcome> outcome);
   void Answer(Rank& rank, const Result<Outcome>& outcome);
@@ -144,6 +150,7 @@ class Group {
   const std::string id_;
   const Optimizer& optimizer_;
   int64_t steps_;
+  const void* const job_;
   Replies& replies_;
   std::map<std::string, std::string> parameters_;
   std::vector<Rank> ranks_;

@@ -99,7 +99,7 @@ Status AddMissingState(const Optimizer& optimizer, const BoundOptions& settings,
     if (parameter.optimizer.tensors.contains(name)) continue;
     if (name == optimizer.first && !UsesFirst(optimizer, settings)) continue;
     const Shape shape = *optimizer.StateShape(parameter.info, name);
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, parameter.replicas[0]->device->ReserveAndAllocate(
+    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, parameter.replicas[0]->device->AllocateToStay(
                                                  ByteCount(DType::kFloat32, shape)));
     const bool accumulates = name == optimizer.second && optimizer.rule != UpdateRule::kAdamW;
     const double initial = accumulates ? settings.Number("initial_accumulator_value") : 0;

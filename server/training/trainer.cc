@@ -165,13 +165,14 @@ Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
     id = resident.group;
   }
   if (id.empty()) id = store_.NewId();
-  Group& group = groups_.try_emplace(id, id, *optimizer, 0, replies_).first->second;
+  Group& group = groups_.try_emplace(id, id, *optimizer, 0, &store_, replies_).first->second;
   const Result<int64_t> epoch =
       group.Join(request.rank, request.ranks, request.lease, store_.bookkeeping());
   if (!epoch.ok()) {
     if (group.parameters().empty() && !group.in_round()) groups_.erase(id);
     return epoch.error();
   }
+  std::erase(taken_, id);
   if (!request.lease.empty()) {
     store_.TouchLease(request.lease);
     cadences_[request.lease].Join(id);
@@ -251,7 +252,7 @@ Status Trainer::SetGradients(const Ticket& ticket, Gradients gradients) {
   LOSSD_ASSIGN_OR_RETURN(Group* const group, Find(ticket.group));
   LOSSD_RETURN_IF_ERROR(group->SetGradients(ticket, std::move(gradients)));
   const auto cadence = cadences_.find(group->ClientOf(ticket));
-  if (cadence != cadences_.end()) cadence->second.Backward(ticket.group);
+  if (cadence != cadences_.end()) cadence->second.Backward();
   return Ok{};
 }
 
@@ -278,6 +279,7 @@ void Trainer::Arrive(const Ticket& ticket, const std::optional<Hyperparameters>&
   };
   const Status arrived = arrive();
   Group::Replies replies = Advance(ticket.group);
+  stepped_.notify_one();
   lock.unlock();
   if (!arrived.ok()) waiter.answer(arrived.error());
   Send(std::move(replies));
@@ -292,12 +294,14 @@ Group::Replies Trainer::Advance(const std::string& id) {
     group.Dismiss(Error{{GroupLost()}});
     for (auto& [lease, cadence] : cadences_) cadence.Forget(id);
     groups_.erase(found);
-  } else if (std::optional<Round> round = group.StartRound(MayStep(group))) {
+  } else if (std::optional<Round> round = group.StartRound([&] { return MayStep(group); })) {
     auto finish = [this, &group](const Round& finished, Result<Outcome> outcome) {
       const Lock lock(mutex_);
       if (finished.step && outcome.ok()) {
         for (const std::string& lease : group.Clients())
           cadences_[lease].Step(finished.group, Cadence::Clock::now());
+        for (const Round::Parameter& parameter : finished.parameters)
+          store_.CountChange(parameter.ref.name);
       }
       group.FinishRound(finished, std::move(outcome));
       stepped_.notify_one();

@@ -2,6 +2,7 @@
 #define LOSSD_SERVER_TRAINING_TRAINER_H_
 
 #include <condition_variable>
+#include <deque>
 #include <thread>
 
 #include "server/devices/device_times.h"
@@ -80,6 +81,12 @@ class Trainer {
   // Inserts tensors into the store, all or none. Their `group` is a key of `groups`, or empty.
   Status Restore(std::vector<NewTensor> tensors, const std::map<std::string, GroupState>& groups);
 
+  // For residents that a restore is to replace, or the job's deletion to free.
+  void NoteTaken(const std::vector<StoredPtr>& residents);
+  // Fails if the group, unless that is empty, has been taken so or is another boot's. A save by its
+  // client would put other weights under the name meant for those that it trained.
+  Status CheckHasTrainingOf(const std::string& group);
+
   // The leases of the clients that have joined each group.
   std::map<std::string, std::set<std::string>> Clients();
   std::vector<Group::Holding> Holdings();
@@ -94,7 +101,7 @@ class Trainer {
   using Lock = std::unique_lock<std::mutex>;
 
   // Which steps may start.
-  enum class Gate : uint8_t { kOpen, kOnlyToEndTurns, kClosed };
+  enum class Gate : uint8_t { kOpen, kUntilNoTurnIsOpen, kOnlyToEndTurns, kClosed };
 
   Result<Group*> Find(const std::string& id);
   Result<Ticket> JoinNow(const JoinRequest& request);
@@ -121,6 +128,7 @@ class Trainer {
   Group::Replies replies_;
   std::map<std::string, Group> groups_;
   std::map<std::string, Cadence> cadences_;  // By lease.
+  std::deque<std::string> taken_;            // Groups, oldest first, until they are joined again.
   Gate gate_ = Gate::kOpen;
   std::condition_variable stepped_;
   bool is_restoring_ = false;  // New groups are empty for a moment then.

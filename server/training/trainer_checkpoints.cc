@@ -12,13 +12,16 @@ bool Trainer::IsBetweenSteps(const std::string& lease) const {
   const auto cadence = cadences_.find(lease);
   if (cadence == cadences_.end()) return false;
   Cadence::Groups holders;
+  Cadence::Groups waiting;
   for (const auto& [id, group] : groups_) {
     if (group.HasGradientOf(lease)) holders.insert(id);
+    if (group.WaitsToStep(lease)) waiting.insert(id);
   }
-  return cadence->second.IsBetweenSteps(holders, Cadence::Clock::now());
+  return cadence->second.IsBetweenSteps(holders, waiting, Cadence::Clock::now());
 }
 
 bool Trainer::MayStep(const Group& group) const {
+  if (gate_ == Gate::kUntilNoTurnIsOpen) return !Obstacles(Moment::kBetweenTurns).empty();
   if (gate_ != Gate::kOnlyToEndTurns) return gate_ == Gate::kOpen;
   return std::ranges::any_of(group.Clients(),
                              [&](const std::string& lease) { return IsBetweenSteps(lease); });
@@ -41,20 +44,26 @@ std::set<std::string> Trainer::Obstacles(Moment moment) const {
 // gap, so it is then shut for a short while, and for longer at each try.
 Status Trainer::AwaitMoment(Moment moment, const Cancellation& cancellation, Lock& lock) {
   constexpr auto kPoll = std::chrono::milliseconds(20);
-  for (auto shut_for = 2 * kPoll;; shut_for = std::min(2 * shut_for, 500 * kPoll)) {
-    for (std::set<std::string> first = Obstacles(moment); !first.empty();) {
-      LOSSD_RETURN_IF_ERROR(cancellation.Check());
-      stepped_.wait_for(lock, kPoll);
-      const std::set<std::string> now = Obstacles(moment);
-      std::erase_if(first, [&](const std::string& obstacle) { return !now.contains(obstacle); });
-    }
-    gate_ = moment == Moment::kBetweenTurns ? Gate::kOnlyToEndTurns : Gate::kClosed;
-    if (stepped_.wait_for(lock, shut_for, [&] { return Obstacles(moment).empty(); })) return Ok{};
+  const bool is_by_turns = moment == Moment::kBetweenTurns;
+  const auto is_now = [&] { return Obstacles(moment).empty(); };
+  const auto wait_at = [&](Gate gate, std::chrono::milliseconds longest) {
+    gate_ = gate;
+    if (stepped_.wait_for(lock, longest, is_now)) return true;
     gate_ = Gate::kOpen;
     AdvanceAll(std::move(lock));
     lock = Lock(mutex_);
-    LOSSD_RETURN_IF_ERROR(cancellation.Check());
+    return false;
+  };
+  for (auto shut_for = 2 * kPoll; !is_now(); shut_for = std::min(2 * shut_for, 500 * kPoll)) {
+    for (std::set<std::string> first = Obstacles(moment); !first.empty();) {
+      LOSSD_RETURN_IF_ERROR(cancellation.Check());
+      if (wait_at(is_by_turns ? Gate::kUntilNoTurnIsOpen : Gate::kOpen, kPoll)) return Ok{};
+      const std::set<std::string> now = Obstacles(moment);
+      std::erase_if(first, [&](const std::string& obstacle) { return !now.contains(obstacle); });
+    }
+    if (wait_at(is_by_turns ? Gate::kOnlyToEndTurns : Gate::kClosed, shut_for)) break;
   }
+  return Ok{};
 }
 
 // Only a step changes bytes in place. Any other change puts a new StoredTensor in the store.
@@ -78,6 +87,29 @@ Result<Still> Trainer::HoldStill(Moment moment, const Cancellation& cancellation
   return still;
 }
 
+void Trainer::NoteTaken(const std::vector<StoredPtr>& residents) {
+  constexpr size_t kRemembered = 4096;
+  std::set<std::string> ids;
+  for (const StoredPtr& stored : residents) ids.insert(stored->info.group);
+  const Lock lock(mutex_);
+  std::ranges::copy_if(ids, std::back_inserter(taken_),
+                       [&](const std::string& id) { return groups_.contains(id); });
+  while (taken_.size() > kRemembered) taken_.pop_front();
+}
+
+Status Trainer::CheckHasTrainingOf(const std::string& group) {
+  const Lock lock(mutex_);
+  const bool is_taken = std::ranges::find(taken_, group) != taken_.end();
+  if (group.empty() || (store_.HasGiven(group) && !is_taken)) return Ok{};
+  return Violation{
+      .reason = reason::kStateLost,
+      .arguments = {"name"},
+      .message = absl::StrCat(
+          is_taken ? "the job has been restored or deleted" : "the server has restarted",
+          " since this client last trained, so it may lack those steps. Nothing was saved."),
+      .fix = "resume first: restore a checkpoint, or join the group again."};
+}
+
 Status Trainer::Restore(std::vector<NewTensor> tensors,
                         const std::map<std::string, GroupState>& groups) {
   std::map<std::string, std::string> ids;
@@ -85,7 +117,7 @@ Status Trainer::Restore(std::vector<NewTensor> tensors,
   is_restoring_ = true;
   for (const auto& [key, state] : groups) {
     const std::string& id = ids[key] = store_.NewId();
-    groups_.try_emplace(id, id, *state.optimizer, state.steps, replies_);
+    groups_.try_emplace(id, id, *state.optimizer, state.steps, &store_, replies_);
   }
   lock.unlock();  // The store tells of the tensors that these replace.
   for (NewTensor& tensor : tensors) {

@@ -100,7 +100,12 @@ def test_the_checkpoint_of_format_1_opens_and_trains_on(tmp_path, unbroken):
 def test_each_checkpoint_in_a_folder_of_release_0_1_opens_as_the_job_default(tmp_path, unbroken):
     """The server and the client of 254ac35 wrote it. Never write it again."""
     data = shutil.copytree(ROOT / "tests/data/folder-0.1", tmp_path / "data")
-    steps = {"0000000001-early": 2, "0000000003-auto": 3, "0000000004-best": 4, "0000000005-auto": 5}
+    steps = {
+        "0000000001-early": 2,
+        "0000000003-auto": 3,
+        "0000000004-best": 4,
+        "0000000005-auto": 5,
+    }
     with serve(data) as server, server.connect(job="default") as client:
         assert contents(client) == unbroken[1]
         assert [saved.folder for saved in client.checkpoints.list()] == list(steps)
@@ -293,6 +298,8 @@ def test_lossctl_saves_lists_and_restores(tmp_path):
         lossctl("restore", "mine")
         assert client.get("kept").numpy().tolist() == [1]
         assert "mine" in lossctl("checkpoints")
+        unset = [LOSSCTL, "restore", "", f"--server={server.address}"]
+        assert subprocess.run(unset, capture_output=True).returncode == 1
         lossctl("discard", "mine")
         assert client.checkpoints.list() == []
 

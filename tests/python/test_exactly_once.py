@@ -122,13 +122,15 @@ def test_dropped_replies_are_retried_and_change_nothing():
 def test_fifty_kills_saves_included_each_with_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr("lossd._retries._PAUSES", ())
     chance = random.Random(0)
-    unfinished = tmp_path / ".lossd-unfinished"
     reached, resumed_from, cut_saves = [0], set(), 0
+
+    def has_unfinished():
+        return any(tmp_path.glob(".lossd-unfinished-*"))
 
     def kill_soon(process, delay, in_a_save):
         time.sleep(delay)
         if in_a_save:
-            eventually(unfinished.exists, pause=0)
+            eventually(has_unfinished, pause=0)
         process.kill()
 
     for kill in range(50):
@@ -149,7 +151,7 @@ def test_fifty_kills_saves_included_each_with_a_resume(tmp_path, monkeypatch):
                 train(10_000, after_step=after_step)
             killer.join()
         assert caught.value.reason == "UNAVAILABLE"
-        cut_saves += unfinished.exists()
+        cut_saves += has_unfinished()
 
     assert cut_saves > 0
     assert len(resumed_from) > 5

@@ -36,6 +36,9 @@ def test_a_restore_or_a_delete_changes_no_other_job(saving):
         with refused("CHECKPOINT_NOT_FOUND", "name"):
             b.checkpoints.restore("early")
         a.delete_job()
+        plain.delete_job()
+        with refused("UNKNOWN_JOB", "job"):
+            plain.delete_job("bb")
         second.step()
         assert (a.list(), steps_in(b), plain.jobs()["a"].devices) == ([], 8, {})
 

@@ -1,8 +1,10 @@
 """What is said to be saved is saved, whatever befalls the server or its folder."""
 
+import contextlib
 import fcntl
 import os
 import re
+import resource
 import shutil
 import signal
 import stat
@@ -13,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load
 
-from harness import SANITIZED, Server, environment, eventually, refused
+from harness import LOSSCTL, LOSSD, SANITIZED, Server, environment, eventually, refused, run
 from trainers import Trainer, steps_in
 
 pytestmark = pytest.mark.once
@@ -73,7 +75,7 @@ def test_a_log_that_nobody_reads_stops_neither_training_nor_the_last_save(tmp_pa
         lambda saved: (saved / "residents.safetensors").unlink(),
         lambda saved: shutil.rmtree(saved.parent),
         lambda saved: saved.parent.rename(saved.parents[1] / "moved"),
-        lambda saved: (saved.parent / "0000000002-auto").write_text("a file"),
+        lambda saved: (saved.parent / "0000000003-auto").write_text("a file"),
         lambda saved: (saved.parent / "0000000009-empty").mkdir(),
         lambda saved: (saved.parent / "0000000009-final.tar").write_text("an archive"),
         lambda saved: (saved.parent / "0000000009-link").symlink_to("nowhere"),
@@ -81,6 +83,12 @@ def test_a_log_that_nobody_reads_stops_neither_training_nor_the_last_save(tmp_pa
         lambda saved: (saved.parent / ".lossd-unfinished").write_text("a file"),
         lambda saved: (saved.parent / "lost+found").mkdir(0),
         lambda saved: shutil.copytree(saved, f"{saved}.bak"),
+        lambda saved: shutil.copytree(
+            saved.with_name("0000000001-early"), saved.with_name("1798579294-early")
+        ),
+        lambda saved: shutil.copytree(
+            saved, saved.with_name("20261229120000-export"), ignore=shutil.ignore_patterns("*.s*")
+        ),
     ],
 )
 @pytest.mark.parametrize("later_steps", [0, 1])
@@ -89,10 +97,51 @@ def test_nothing_moved_or_left_in_the_folder_skips_a_save_or_stops_a_start(
 ):
     data = tmp_path / "data"
     with serve(data) as server, server.connect() as client:
-        trainer = Trainer(client).step(2)
+        trainer = Trainer(client).step()
+        client.checkpoints.save("early")
+        trainer.step()
         meddle(data / client.checkpoints.save("final").folder)
         trainer.step(later_steps)
     assert steps_after_a_start(data) == 2 + later_steps
+
+
+def test_a_file_that_has_the_name_of_a_jobs_folder_is_moved_aside(tmp_path):
+    (tmp_path / "job-a").write_text("notes")
+    for steps in (1, 2):
+        with serve(tmp_path) as server, server.connect(job="a") as client:
+            assert Trainer(client).step().group.steps == steps
+    assert next(tmp_path.glob("job-a~*")).read_text() == "notes"
+
+
+def test_a_step_with_no_gradient_is_saved_too(tmp_path):
+    with serve(tmp_path) as server, server.connect() as client:
+        trainer = Trainer(client).step()
+        client.checkpoints.save()
+        trainer.group.step()
+    with serve(tmp_path) as server, server.connect() as client:
+        assert Trainer(client).group.steps == 2
+
+
+def test_a_stop_saves_more_jobs_than_it_may_open_files_for(tmp_path):
+    with serve(tmp_path) as server:
+        for number in range(40):
+            with server.connect(job=f"job-{number}") as client:
+                client.create("t", 100_000)
+        in_use = len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (in_use + 8, in_use + 8))
+    assert len(list(tmp_path.glob("job-*/*-auto"))) == 40
+
+
+def test_a_server_whose_outputs_are_closed_prints_into_none_of_its_files(tmp_path):
+    command = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", LOSSD, f"--data_dir={tmp_path}"]
+    with subprocess.Popen(
+        [*command, f"--listen=unix:{tmp_path}/socket"], env=environment()
+    ) as process:
+        try:
+            eventually((tmp_path / "socket").exists)
+        finally:
+            process.terminate()
+    assert (process.returncode, (tmp_path / ".lossd-lock").read_text()) == (0, "")
 
 
 def test_clients_that_keep_changing_residents_starve_no_save(tmp_path):
@@ -135,6 +184,13 @@ def test_a_save_after_a_crash_does_not_put_older_weights_under_the_name(tmp_path
         assert best in client.checkpoints.list()
 
 
+def newest_steps(folder):
+    """Yields the steps of each table in the newest checkpoint, unless that goes meanwhile."""
+    for file in sorted(folder.glob("0*/residents.safetensors"))[-1:]:
+        with contextlib.suppress(FileNotFoundError):
+            yield tuple(-values[1, 0] for values in load(file.read_bytes()).values())
+
+
 @pytest.mark.parametrize("together", [True, False], ids=["one backward pass", "in turns"])
 def test_the_timer_never_saves_between_the_steps_of_two_optimizers(tmp_path, together):
     seen = set()
@@ -146,18 +202,49 @@ def test_the_timer_never_saves_between_the_steps_of_two_optimizers(tmp_path, tog
                 second.backward()
             first.step()
             time.sleep(0.02)
-            saved = load_file(
-                tmp_path / client.checkpoints.list()[-1].folder / "residents.safetensors"
-            )
-            seen.add(tuple(values[1, 0] for values in saved.values()))
+            seen.update(newest_steps(tmp_path))
             if not together:
                 second.backward()
             second.group.step(lr=1)
             return len(seen) > 5
 
-        client.checkpoints.save("start")
         eventually(take_a_turn_and_look, seconds=60)
-    assert all(one == other for one, other in seen), seen
+    assert all(len(set(steps)) <= 1 for steps in seen), seen
+
+
+@pytest.mark.parametrize("trunk_first", [True, False])
+def test_the_timer_finds_a_gap_though_no_turn_steps_every_optimizer(tmp_path, trunk_first):
+    seen = set()
+    with serve(tmp_path, "--checkpoint_interval=1ms") as server, server.connect() as client:
+        trunk, *heads = (Trainer(client, name) for name in ("trunk", "a", "b", "idle"))
+
+        def take_a_turn_and_look():
+            both = [trunk, heads[trunk.group.steps % 2]]
+            for trainer in both:
+                trainer.backward()
+            for trainer in both if trunk_first else reversed(both):
+                trainer.group.step(lr=1)
+            seen.update(newest_steps(tmp_path))
+            return len(seen) > 5
+
+        eventually(take_a_turn_and_look, seconds=20)
+    assert all(sum(steps) == 2 * max(steps) for steps in seen), seen
+
+
+@pytest.mark.parametrize("take", ["restore", "drop"])
+def test_a_trainer_whose_work_was_taken_does_not_save_over_its_best(tmp_path, take):
+    with serve(tmp_path) as server, server.connect() as client:
+        trainer = Trainer(client).step()
+        client.checkpoints.save("early")
+        trainer.step()
+        client.checkpoints.save("best")
+        words = {"restore": ["restore", "early"], "drop": ["drop", "default"]}[take]
+        run(LOSSCTL, f"--server={server.address}", *words, "--force")
+        with refused("STATE_LOST", "name", says="restored or deleted"):
+            client.checkpoints.save("best")
+        client.checkpoints.restore("best")
+        client.checkpoints.save("best")
+        assert steps_in(client) == 2
 
 
 def test_a_restore_needs_no_second_copy(tmp_path):

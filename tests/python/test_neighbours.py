@@ -1,9 +1,11 @@
 """No job stops another, by its checkpoints, its downloads or its memory."""
 
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
 import lossd
@@ -122,6 +124,36 @@ def test_a_dead_clients_memory_goes_to_whoever_waits_for_it(holding, left):
         assert memory_used(client) == 50 * MIB + left
 
 
+def test_another_jobs_resident_does_not_take_the_room_of_a_trainers_gradient():
+    with Server("--memory_limit=64MiB", "--data_dir=none") as server, server.connect(job="b") as b:
+        with server.connect(job="a") as a:
+            head = Trainer(a, shape=(20_480, 256))
+            arguments = {"input": np.ones((1, 256), np.float32), "weight": head.table}
+            for _ in range(2):
+                head.group.backward([lossd.Call("linear", arguments, accumulate=["weight"])])
+                head.group.step()
+                with refused("OUT_OF_MEMORY", "shape", says="20.0 MiB more for their gradients"):
+                    b.create("t", 30 * MIB, dtype="uint8")
+        assert b.create("t", 30 * MIB, dtype="uint8").shape == (30 * MIB,)
+
+
+@pytest.mark.parametrize("change", ["a device is gone", "a folder is copied"])
+def test_when_a_start_is_short_of_memory_the_job_that_was_in_place_gets_it(tmp_path, change):
+    flags = ["--memory_limit=16MiB", f"--data_dir={tmp_path}", "--devices=cpu:0,cpu:1"]
+    with Server(*flags) as server:
+        for job, device in [("z", "cpu:0"), ("m", "cpu:1")]:
+            with server.connect(job=job) as client:
+                client.create("t", 10 * MIB, dtype="uint8", device=device)
+                client.checkpoints.save()
+    if change == "a device is gone":
+        flags.pop()
+    else:
+        shutil.copytree(tmp_path / "job-z", tmp_path / "job-a.bak", copy_function=shutil.copy)
+    with Server(*flags) as server, server.connect() as client:
+        suspended = [name for name, job in client.jobs().items() if job.problem]
+    assert suspended == ["m" if change == "a device is gone" else "a.bak"]
+
+
 def test_trained_unnamed_weights_wait_for_their_client_while_there_is_room():
     with Server("--lease_grace=100ms") as server, server.connect() as client:
         trainer, scratch = Trainer(client, None).step(), client.put(None, [1])
@@ -143,6 +175,15 @@ def test_small_residents_count_against_a_budget():
             b.put("t", [1])
         kept[0].delete()
         assert b.put("t", [1]).shape == (1,)
+
+
+@pytest.mark.parametrize("holding", ["client.put(None, [1])", "Trainer(client, None).step()"])
+def test_a_dead_clients_place_in_that_budget_is_waited_for(holding):
+    with Server("--max_residents=1", "--lease_grace=500ms") as server, server.connect(job="a") as a:
+        with killed_after(server, f"held = {holding}"):
+            pass
+        eventually(lambda: not a.jobs()["default"].clients)
+        assert a.put("t", [1]).shape == (1,)
 
 
 def test_a_request_of_too_many_parts_is_refused_before_it_is_decoded():

@@ -47,6 +47,10 @@ def test_a_flag_file_means_what_its_clean_form_does(home, text):
         (b"--data_dir=", "--data_dir is empty"),
         (b"--token_file= ", "--token_file is empty"),
         (b"--data_dir=$HOME/d", "only a shell"),
+        (b"--data_dir=runs-$USER", "only a shell"),
+        (b"--data_dir='d # Checkpoints.'", "only a shell"),
+        ("--data_dir=“d”".encode(), "only a shell"),
+        (b"--load=,", "--load is empty"),
         (b"--data_dir=~bob/d", "only a shell"),
         (b'--data_dir="d', "only a shell"),
         (b"--pools=a=cpu:0\n--pools=b=cpu:0", "--pools is given twice"),
@@ -58,6 +62,16 @@ def test_an_unclear_flag_is_refused_and_makes_no_folder(home, text, says):
     (home / "flags").write_bytes(text)
     assert says in refusal_to_start("--flagfile=flags")
     assert [path.name for path in home.iterdir()] == ["flags"]
+
+
+def test_a_flag_is_not_taken_for_the_value_of_the_one_before_it(home):
+    assert "--data_dir is empty" in refusal_to_start("--data_dir", "--checkpoint_interval=1m")
+
+
+def test_a_folder_that_is_there_as_it_is_written_is_the_one_meant(home):
+    (home / "~/d").mkdir(parents=True)
+    with Server("--data_dir=~/d"):
+        assert [path.parent for path in home.rglob(".lossd-lock")] == [home / "~/d"]
 
 
 @pytest.fixture

@@ -25,12 +25,13 @@ class Checkpoints:
     def __init__(self, transport: Transport, lease: Lease) -> None:
         self._transport = transport
         self._lease = lease
-        self._last_group = ""  # By which a server knows that it has restarted since.
+        self._last_group = ""  # By which a server knows whether it still has that training.
 
     def save(self, name: str | None = None) -> Checkpoint:
         """Returns once it is on disk. It replaces an earlier one of that name.
 
-        It gives STATE_LOST if the server has restarted since this client last joined a group.
+        It gives STATE_LOST if, since this client last joined a group, the server has restarted or
+        another client has restored or deleted that group's residents.
         """
         request = messages.SaveCheckpointRequest(name=name or "", group=self._last_group)
         saved = self._transport.unary("SaveCheckpoint", request, messages.SaveCheckpointResponse)

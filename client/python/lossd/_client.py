@@ -117,6 +117,8 @@ class Client:
             job=self.job if name is None else name, force=force, lease=self._lease.id_if_held()
         )
         self._transport.unary("DeleteJob", request, jobs_pb2.DeleteJobResponse)
+        if request.job == self.job:
+            self.checkpoints._last_group = ""
 
     def compute(
         self,

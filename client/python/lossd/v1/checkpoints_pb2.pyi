@@ -55,8 +55,8 @@ class SaveCheckpointRequest(_message.Message):
     name: _builtins.str
     """Up to 100 letters, digits, '.', '_' and '-'. If empty, "auto", of which the last two are kept."""
     group: _builtins.str
-    """The group that the client last joined, if any. A server that has restarted since lacks that
-    training, and gives STATE_LOST.
+    """The group that the client last joined, if any. If the server has restarted since, or the job
+    has been restored or deleted, that training is gone, and this gives STATE_LOST.
     """
     def __init__(
         self,
