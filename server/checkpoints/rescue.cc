@@ -1,5 +1,6 @@
 #include "server/checkpoints/rescue.h"
 
+#include <pwd.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
@@ -74,12 +75,15 @@ Status SaveIn(const Path& folder, const Pools& pools, const std::vector<JobPtr>&
 Result<Path> RescueHome() {
   if (const Path state = FromEnvironment("XDG_STATE_HOME"); state.is_absolute())
     return state / "lossd";
-  if (const Path home = FromEnvironment("HOME"); home.is_absolute())
-    return home / ".local/state/lossd";
+  // A service manager may set no HOME.
+  const passwd* const user = getpwuid(geteuid());  // NOLINT(concurrency-mt-unsafe)
+  for (const Path& home : {FromEnvironment("HOME"), Path(user == nullptr ? "" : user->pw_dir)}) {
+    if (home.is_absolute()) return home / ".local/state/lossd";
+  }
   return Violation{.reason = reason::kInvalidOption,
                    .arguments = {"data_dir"},
                    .message =
-                       "neither XDG_STATE_HOME nor HOME is set, so a stop has nowhere to "
+                       "this user has no home and no XDG_STATE_HOME, so a stop has nowhere to "
                        "save trained weights.",
                    .fix = "pass --data_dir=FOLDER, or --data_dir=none to keep nothing."};
 }

@@ -12,6 +12,12 @@ namespace {
 
 thread_local Claimant current_claimant;
 
+template <class Key>
+void Add(std::unordered_map<Key, int64_t>& totals, Key key, int64_t bytes) {
+  totals[key] += bytes;
+  if (totals[key] == 0) totals.erase(key);
+}
+
 }  // namespace
 
 Claimant Claimant::New(const void* job) {
@@ -71,7 +77,7 @@ Result<Reservation> MemoryBudget::Reserve(int64_t bytes) {
 std::shared_ptr<void> MemoryBudget::Promise(int64_t bytes, const void* job) {
   const auto add = [self = shared_from_this(), job](int64_t more) {
     const std::lock_guard lock(self->mutex_);
-    if ((self->promised_[job] += more) == 0) self->promised_.erase(job);
+    Add(self->promised_, job, more);
   };
   add(bytes);
   return {nullptr, [add, bytes](void*) { add(-bytes); }};
@@ -113,8 +119,7 @@ void MemoryBudget::Count(const Reservation& reservation, int sign) {
   const int64_t bytes = sign * reservation.bytes_;
   usage_.used += bytes;
   if (reservation.resident_) usage_.resident += bytes;
-  if (reservation.request_ != 0 && bytes != 0 && (claimed_[reservation.request_] += bytes) == 0)
-    claimed_.erase(reservation.request_);
+  if (reservation.request_ != 0) Add(claimed_, reservation.request_, bytes);
 }
 
 int64_t MemoryBudget::OwnBytes() const {

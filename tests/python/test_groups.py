@@ -227,7 +227,7 @@ def test_a_step_without_the_memory_for_its_state_changes_nothing():
         large = client.create("large", (100_000, 1), device="cpu:1")
         group = client.join_group([small, large], "adamw")
         group.backward([adding(small, [0]), adding(large, [0])])
-        with pytest.raises(lossd.Error, match="the step of 'large'"):
+        with pytest.raises(lossd.Error, match="the optimizer state of 'large'"):
             group.step()
         assert (column(small), small.optimizer_state(), group.steps) == ([0] * 4, (0, {}), 0)
         large.delete()

@@ -300,3 +300,11 @@ def test_with_no_folder_a_stop_rescues_what_was_trained_and_keeps_the_last_two(t
     _, older, newer = (Path(*stop_after(steps)) for steps in (2, 3, 4))
     assert sorted((tmp_path / "lossd").iterdir()) == [Path(used), older, newer]
     assert steps_after_a_start(newer) == 4
+
+
+def test_a_rescue_has_a_place_though_no_variable_names_a_home():
+    with Server(
+        under=["env", "-u", "HOME", "-u", "XDG_STATE_HOME"], stderr=subprocess.PIPE
+    ) as server:
+        pass
+    assert "nowhere" not in server.log

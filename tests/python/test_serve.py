@@ -49,7 +49,7 @@ def test_keywords_are_flags_and_the_block_ends_with_a_checkpoint(tmp_path):
         "cpu_threads": 1,
         "load": None,
     }
-    data_dir = tmp_path / "my runs; $HOME"
+    data_dir = tmp_path / "my runs; `exit` *"
     with lossd.serve(data_dir=data_dir, **flags) as client:
         assert client.describe().pools["b"] == ["cpu:1"]
         client.put("kept", [1, 2])

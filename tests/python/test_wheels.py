@@ -32,7 +32,7 @@ class Installation:
     def check_that_the_readme_trains(self):
         program = blocks("README.md", "python")[0]
         assert len([line for line in program.splitlines() if line]) == 5
-        printed = self.run("python", "-c", program, CUDA_VISIBLE_DEVICES="")
+        printed = self.run("python", "-c", program, CUDA_VISIBLE_DEVICES="", HOME=self.folder)
         first, *_, last = map(float, printed.split())
         assert last < first / 4
 

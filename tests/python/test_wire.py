@@ -82,7 +82,7 @@ def test_chunks_may_be_cut_anywhere(channel):
     [
         ([], "no header"),
         ([chunk(LENGTHS)], "not a header"),
-        ([b"\xff\xff\xff"], "not a header"),
+        ([b"\xff\xff\xff"], "not a ComputeStreamRequest"),
         ([header(), chunk(LENGTHS[:9])], "after 9 of the 24 bytes of 'lengths'"),
         ([header(), chunk(LENGTHS + b"!")], "more bytes"),
         ([header(), header()], "not a chunk"),
