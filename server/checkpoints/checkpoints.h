@@ -30,7 +30,8 @@ class Checkpoints {
 
   // Gives `done` the result of work(the job's JobCheckpoints), unless it is cancelled first.
   template <class Work, class Finish>
-  void Run(const JobPtr& job, const Cancellation& cancellation, Work work, Finish done) {
+  void Run(const JobPtr& job, const Cancellation& cancellation, const Work& work,
+           const Finish& done) {
     Submit(job, [=](JobCheckpoints& checkpoints) {
       const Status wanted = cancellation.Check();
       done(wanted.ok() ? work(checkpoints) : wanted.error());

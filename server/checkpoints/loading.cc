@@ -37,6 +37,7 @@ Status Fill(NewTensor& tensor, const Tensor& values, const std::vector<Device*>&
 void WarnOfForeign(const std::string& source, const SafetensorsFile& model) {
   if (model.foreign.empty()) return;
   std::vector<std::string> names;
+  names.reserve(model.foreign.size());
   for (const auto& [name, type] : model.foreign) names.push_back(name);
   spdlog::warn("--load {} leaves out {}, since lossd lacks types such as {}", Clip(source, 200),
                JoinQuoted(names), Quote(model.foreign.begin()->second));

@@ -95,9 +95,10 @@ Status Rescue(const Pools& pools, Jobs& jobs) {
   LOSSD_ASSIGN_OR_RETURN(const Path home, RescueHome());
   LOSSD_RETURN_IF_ERROR(MakePrivateFolder(home));
   // A slow stop rescues twice, and must not push out an earlier server's for that.
-  static const std::string now =
+  static const std::string kTime =
       absl::FormatTime("%Y%m%d-%H%M%E3S", absl::Now(), absl::UTCTimeZone());
-  LOSSD_RETURN_IF_ERROR(SaveIn(home / absl::StrCat("rescue-", now, "-", getpid()), pools, trained));
+  LOSSD_RETURN_IF_ERROR(
+      SaveIn(home / absl::StrCat("rescue-", kTime, "-", getpid()), pools, trained));
   RemoveOlderRescues(home);
   return Ok{};
 }

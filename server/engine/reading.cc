@@ -26,7 +26,7 @@ void Reading::Start(const Engine& engine, Part part, const Cancellation& cancell
   reading->TakeHold(cancellation, [reading, done = std::move(done)](Result<Hold> hold) mutable {
     if (!hold.ok()) return done(std::move(hold).error());
     *hold = {};
-    done(std::move(reading));
+    done(reading);
   });
 }
 

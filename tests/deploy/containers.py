@@ -66,6 +66,8 @@ class Container:
         self.options = []  # Of `buildah run`.
         self.name = run(*BUILDAH, "from", "--pull-never", IMAGE).strip()
         stack.callback(run, *BUILDAH, "rm", self.name)
+        # Unlike Docker, buildah puts the image's own volume over one that is mounted there.
+        run(*BUILDAH, "config", "--volume=-", self.name)
         holder = ["unshare", "--net", "sh", "-ec", "ip link set lo up; echo up; exec cat"]
         network = stack.enter_context(
             started(*holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)

@@ -64,7 +64,11 @@ def uids(objects):
     [
         LEAST,
         {**LEAST, "autoscaling": {"enabled": True}},
-        {**LEAST, "mode": "training", "auth": {"allowUnauthenticated": True}},
+        {
+            **LEAST,
+            "mode": "training",
+            "auth": {"allowUnauthenticated": True, "allowPlainText": True},
+        },
         *FULL.values(),
     ],
     ids=["least", "autoscaled", "open", *FULL],
