@@ -4,12 +4,12 @@ add_library(lossd_devices STATIC
   devices/cpu_device.cc
   devices/cpu_stream.cc
   devices/device.cc
-  devices/job_queue.cc
   devices/memory_budget.cc
   devices/pools.cc
   devices/reply_buffers.cc
   devices/self_test.cc
-  devices/thread_team.cc)
+  devices/thread_team.cc
+  devices/work_queue.cc)
 target_link_libraries(lossd_devices PUBLIC
   lossd_common lossd_kernels absl::any_invocable absl::function_ref Threads::Threads)
 
@@ -22,6 +22,9 @@ if(LOSSD_HAS_CUDA)
 else()
   add_library(lossd_gpus ALIAS lossd_no_cuda)
 endif()
+
+add_library(lossd_runtime STATIC runtime/phase.cc)
+target_link_libraries(lossd_runtime PUBLIC lossd_devices)
 
 add_library(lossd_ops STATIC
   ops/batch_hard_triplet_loss.cc
@@ -61,11 +64,12 @@ add_library(lossd_training STATIC
   training/cadence.cc
   training/gradient.cc
   training/group.cc
+  training/optimizer_rules.cc
   training/optimizers.cc
   training/round.cc
   training/trainer.cc
   training/trainer_checkpoints.cc)
-target_link_libraries(lossd_training PUBLIC lossd_ops lossd_store PRIVATE absl::time)
+target_link_libraries(lossd_training PUBLIC lossd_ops lossd_runtime lossd_store PRIVATE absl::time)
 
 add_library(lossd_jobs STATIC jobs/job.cc jobs/jobs.cc)
 target_link_libraries(lossd_jobs PUBLIC lossd_training PRIVATE spdlog::spdlog)

@@ -19,6 +19,7 @@ add_executable(lossd_tests
   cpp/head_test.cc
   cpp/host_allocator_test.cc
   cpp/math_test.cc
+  cpp/phase_test.cc
   cpp/placement_test.cc
   cpp/same_bits_test.cc
   cpp/shared_tensors_test.cc

@@ -6,7 +6,7 @@
 #include "common/host_allocator.h"
 #include "common/text.h"
 #include "server/devices/cpu_stream.h"
-#include "server/devices/job_queue.h"
+#include "server/devices/work_queue.h"
 
 namespace lossd::server {
 namespace {
@@ -20,7 +20,7 @@ class CpuDevice final : public Device {
         options_(options),
         allocator_(std::make_shared<HostAllocator>(options.memory_limit)),
         stream_(*options.kernels, options.threads),
-        jobs_(stream_) {}
+        queue_(stream_) {}
 
   std::string Description() const override {
     return absl::StrCat(options_.kernels->name, ", ", options_.threads,
@@ -41,8 +41,10 @@ class CpuDevice final : public Device {
 
   int64_t ScratchBytes(const Kernel& kernel) const override { return stream_.ScratchBytes(kernel); }
 
-  void Submit(Job job) override { jobs_.Submit(std::move(job)); }
-  bool TryRunHere(absl::FunctionRef<void(Stream&)> job) override { return jobs_.TryRunHere(job); }
+  void Submit(Work work) override { queue_.Submit(std::move(work)); }
+  bool TryRunHere(absl::FunctionRef<void(Stream&)> work) override {
+    return queue_.TryRunHere(work);
+  }
 
  private:
   std::shared_ptr<void> AllocateBytes(int64_t bytes) override {
@@ -52,7 +54,7 @@ class CpuDevice final : public Device {
   const CpuOptions options_;
   const std::shared_ptr<HostAllocator> allocator_;
   CpuStream stream_;
-  JobQueue jobs_;
+  WorkQueue queue_;
 };
 
 }  // namespace

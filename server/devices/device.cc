@@ -57,23 +57,6 @@ Result<BufferPtr> Device::Bring(const BufferPtr& from) {
   return copy;
 }
 
-void Device::SubmitUnlessCancelled(const Cancellation& cancellation,
-                                   absl::AnyInvocable<void(const DeviceTurn&)> work) {
-  struct Waiting {
-    void End(const DeviceTurn& turn) {
-      if (!ended.test_and_set()) std::exchange(work, nullptr)(turn);
-    }
-
-    absl::AnyInvocable<void(const DeviceTurn&)> work;
-    std::atomic_flag ended;
-  };
-  const auto waiting = std::make_shared<Waiting>();
-  waiting->work = std::move(work);
-  auto give_up = [waiting, cancellation] { waiting->End(cancellation.Check().error()); };
-  auto watch = std::make_unique<std::stop_callback<decltype(give_up)>>(cancellation.token, give_up);
-  Submit([waiting, watch = std::move(watch)](Stream& stream) { waiting->End(std::ref(stream)); });
-}
-
 Status ReadPieces(const BufferPtr& buffer, absl::FunctionRef<Status(ByteSpan)> take) {
   constexpr int64_t kPiece = 4 << 20;
   for (int64_t offset = 0; offset < buffer->size(); offset += kPiece) {

@@ -52,7 +52,7 @@ using Scratch = std::span<std::byte>;
 // The same on every device: what one CPU thread needs.
 int64_t LeastScratchBytes(const Kernel& kernel);
 
-// A job's ordered queue of kernels.
+// An ordered queue of kernels.
 class Stream {
  public:
   virtual ~Stream() = default;
@@ -74,13 +74,10 @@ class Stream {
   virtual Status Finish() = 0;
 };
 
-// A job's turn on a device, or the cancellation that came first.
-using DeviceTurn = Result<std::reference_wrapper<Stream>>;
-
-// Thread-safe. Destruction waits for the submitted jobs. Buffers may be freed after it.
+// Thread-safe. Destruction waits for the submitted work. Buffers may be freed after it.
 class Device {
  public:
-  using Job = absl::AnyInvocable<void(Stream&)>;
+  using Work = absl::AnyInvocable<void(Stream&)>;
 
   Device(std::string name, int64_t memory_limit);
   virtual ~Device() = default;
@@ -106,31 +103,27 @@ class Device {
   // For a resident or its state, which must leave other jobs the room for their gradients.
   Result<BufferPtr> AllocateToStay(int64_t bytes);
 
-  // Takes `bytes` before it returns; later jobs and downloads see them. Neither this nor Download
+  // Takes `bytes` before it returns; later work and downloads see them. Neither this nor Download
   // waits for a kernel, so an RPC thread may call them, for a chunk at a time.
   virtual Status Upload(ByteSpan bytes, const Buffer& to, int64_t offset) = 0;
 
   // Reads what finished kernels wrote. The result may be a view of the buffer, and then keeps it.
   virtual Result<SharedBytes> Download(const BufferPtr& from, int64_t offset, int64_t size) = 0;
 
-  // Copies a whole buffer of any device. It takes time, so call it from a job.
+  // Copies a whole buffer of any device. It takes time, so call it from a task.
   virtual Status Copy(const BufferPtr& from, const Buffer& to);
 
-  // The buffer itself if it is here, else a copy. Call it from a job.
+  // The buffer itself if it is here, else a copy. Call it from a task.
   Result<BufferPtr> Bring(const BufferPtr& from);
 
   virtual int64_t ScratchBytes(const Kernel& kernel) const = 0;
 
-  // Never blocks. Jobs start in order, on the device's own thread, and may wait there.
-  virtual void Submit(Job job) = 0;
+  // Never blocks. Work starts in order, on the device's own thread, and may wait there. All that
+  // serves a request comes by way of runtime/phase.h.
+  virtual void Submit(Work work) = 0;
 
-  // Runs a job on this thread, if the device is idle and can. That spares two thread wake-ups.
-  virtual bool TryRunHere(absl::FunctionRef<void(Stream&)> /*job*/) { return false; }
-
-  // For work that should not hold its memory in the queue once nobody wants it. It runs once, and
-  // is then destroyed: as a job; or on the thread that cancels, if that comes first.
-  void SubmitUnlessCancelled(const Cancellation& cancellation,
-                             absl::AnyInvocable<void(const DeviceTurn&)> work);
+  // Runs work on this thread, if the device is idle and can. That spares two thread wake-ups.
+  virtual bool TryRunHere(absl::FunctionRef<void(Stream&)> /*work*/) { return false; }
 
  private:
   // Null if there is no memory, or if the device has failed.

@@ -76,13 +76,13 @@ Status RunSelfTest(Device& device) {
   }
   LOSSD_ASSIGN_OR_RETURN(const BufferPtr scratch, device.ReserveAndAllocate(scratch_bytes));
 
-  std::packaged_task<Status(Stream&)> job([&](Stream& stream) {
+  std::packaged_task<Status(Stream&)> work([&](Stream& stream) {
     for (const Kernel& kernel : kernels)
       stream.Launch(kernel, {scratch->address(), static_cast<size_t>(scratch_bytes)});
     return stream.Finish();
   });
-  std::future<Status> finished = job.get_future();
-  device.Submit(std::move(job));
+  std::future<Status> finished = work.get_future();
+  device.Submit(std::move(work));
   LOSSD_RETURN_IF_ERROR(finished.get());
 
   LOSSD_ASSIGN_OR_RETURN(const SharedBytes bytes, device.Download(memory, 0, sizeof(Memory)));

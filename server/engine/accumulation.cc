@@ -70,15 +70,17 @@ Status Accumulate(CheckedCall& call, Gradients& gradients, Stream& stream) {
         Gradient latest,
         MakeGradient(TakeResult(call, Role::kAccumulated, name),
                      TakeResult(call, Role::kAccumulatedRows, name), parameter.shape));
-    Gradient& sum = gradients.at(parameter.incarnation);
-    Result<Gradient> added = Add(sum, std::move(latest), parameter.shape, stream);
-    if (!added.ok()) {
-      return ForPart(Blaming(std::move(added).error(), name), MemoryPart::kGradient,
-                     DescribeResident(parameter.name, parameter.origin));
-    }
-    sum = *std::move(added);
+    Terms& terms = gradients.at(parameter.incarnation);
+    const Status added = AddTerm(terms, std::move(latest), parameter.shape, stream);
+    if (!added.ok()) return ForGradient(added.error(), call, name);
   }
   return Ok{};
+}
+
+Error ForGradient(Error error, const CheckedCall& call, const std::string& argument) {
+  const Resident& parameter = FindNamed(call.arguments, argument)->resident->info;
+  return ForPart(Blaming(std::move(error), argument), MemoryPart::kGradient,
+                 DescribeResident(parameter.name, parameter.origin));
 }
 
 }  // namespace lossd::server

@@ -11,12 +11,15 @@ namespace lossd::server {
 void CheckAccumulated(const Call& call, const std::optional<Ticket>& ticket,
                       const CheckedCall& checked, Violations& violations);
 
-// Gives `gradients` an entry for each parameter of `call`, so that jobs need not insert any.
+// Gives `gradients` an entry for each parameter of `call`, so that tasks need not insert any.
 void AddEntries(const CheckedCall& call, Gradients& gradients);
 
-// Adds what an executed call wrote to its parameters' entries, in a job on its device. Only that
-// device's jobs touch those entries.
+// Adds what an executed call wrote to its parameters' entries, in a task on its device. Only that
+// device's tasks touch those entries.
 Status Accumulate(CheckedCall& call, Gradients& gradients, Stream& stream);
+
+// Words a lack of memory as one for the gradient of the call's resident `argument`.
+Error ForGradient(Error error, const CheckedCall& call, const std::string& argument);
 
 }  // namespace lossd::server
 

@@ -6,22 +6,23 @@
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/engine/accumulation.h"
 #include "server/engine/shared_tensors.h"
-#include "server/store/memory_errors.h"
 
 namespace lossd::server {
 namespace {
 
 // One buffer that a call lacks.
 struct Need {
-  const CheckedCall* call;
+  CheckedCall* call;
   std::string name;
   int64_t bytes;
   BufferPtr* buffer;
   std::shared_ptr<void> in_place;  // The client's memory, which is reserved like the device's own.
 };
 
-int64_t ScratchBytes(const CheckedCall& call) {
+// With the kernels' scratch.
+int64_t WorkspaceBytes(const CheckedCall& call) {
   int64_t most = 0;
   for (const Program::Stage& stage : call.sizing_stages) {
     for (const Program::Loop& loop : stage.loops) {
@@ -31,7 +32,7 @@ int64_t ScratchBytes(const CheckedCall& call) {
       }
     }
   }
-  return std::min(most, call.scratch_limit);
+  return call.workspace_bytes + std::min(most, call.scratch_limit);
 }
 
 void AddNeeds(CheckedCall& call, std::vector<Need>& needs) {
@@ -47,7 +48,26 @@ void AddNeeds(CheckedCall& call, std::vector<Need>& needs) {
     needs.push_back({&call, call.result_specs[i].name, call.result_specs[i].bytes(),
                      &call.results[i], InPlace(call, i)});
   }
-  needs.push_back({&call, "", call.workspace_bytes + ScratchBytes(call), &call.workspace});
+  needs.push_back({&call, "", WorkspaceBytes(call), &call.workspace});
+}
+
+int64_t TotalOf(const std::vector<Need>& needs) {
+  int64_t total = 0;
+  for (const Need& need : needs) total = std::min(kTooLarge, total + need.bytes);
+  return total;
+}
+
+// A workspace that nobody has chosen shrinks until the request fits beside the residents.
+void FitWorkspaces(const Device& device, std::vector<Need>& needs) {
+  const MemoryBudget::Usage usage = device.memory().usage();
+  for (bool shrank = true; shrank && TotalOf(needs) > usage.limit - usage.resident;) {
+    shrank = false;
+    for (Need& need : needs) {
+      if (need.buffer != &need.call->workspace || !need.call->ShrinkWorkspace()) continue;
+      need.bytes = WorkspaceBytes(*need.call);
+      shrank = true;
+    }
+  }
 }
 
 Status CheckResultBytes(const std::vector<CheckedCall>& calls, int64_t limit) {
@@ -87,11 +107,8 @@ Error Refusal(Error refused, const std::vector<Need>& needs) {
     if (largest.name.empty()) violation.fix = absl::StrCat(cause.fix, "; or ", violation.fix);
   }
   const std::vector<std::string>& trained = largest.call->bound.accumulated;
-  if (std::ranges::find(trained, largest.name) != trained.end()) {
-    const Resident& parameter = FindNamed(largest.call->arguments, largest.name)->resident->info;
-    refused = ForPart(std::move(refused), MemoryPart::kGradient,
-                      DescribeResident(parameter.name, parameter.origin));
-  }
+  if (std::ranges::find(trained, largest.name) != trained.end())
+    refused = ForGradient(std::move(refused), *largest.call, largest.name);
   Error error;
   largest.call->Report(std::move(refused.violations), error);
   return error;
@@ -133,10 +150,9 @@ Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes) {
   // A device's share is reserved in one piece. Else a request that can never fit would be told to
   // wait for memory that it holds itself.
   std::map<Device*, Reservation> reservations;
-  for (const auto& [device, needs] : needs_by_device) {
-    int64_t total = 0;
-    for (const Need& need : needs) total = std::min(kTooLarge, total + need.bytes);
-    Result<Reservation> reservation = device->memory().Reserve(total);
+  for (auto& [device, needs] : needs_by_device) {
+    FitWorkspaces(*device, needs);
+    Result<Reservation> reservation = device->memory().Reserve(TotalOf(needs));
     if (!reservation.ok()) return Refusal(std::move(reservation).error(), needs);
     reservations[device] = *std::move(reservation);
   }

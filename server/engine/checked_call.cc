@@ -139,6 +139,14 @@ void CheckGradOutput(const Operand& given, const Shape& output_shape, Violations
   }
 }
 
+void TakeSizes(const Program& program, CheckedCall& checked) {
+  checked.result_specs = program.results();
+  checked.sizing_stages = program.stages();
+  checked.workspace_bytes = program.workspace_bytes();
+  checked.scratch_limit = program.scratch_limit();
+  checked.workspace_cause = program.workspace_cause();
+}
+
 // Runs the op's sizing pass.
 void Size(const Call& call, CheckedCall& checked, Violations& violations) {
   checked.bound.gradients_only = call.gradients_only;
@@ -148,11 +156,11 @@ void Size(const Call& call, CheckedCall& checked, Violations& violations) {
   }
   if (call.grad_output) checked.bound.operands.push_back(checked.arguments.back());
   const Program program(checked.bound, nullptr);
-  checked.result_specs = program.results();
-  checked.sizing_stages = program.stages();
-  checked.workspace_bytes = program.workspace_bytes();
-  checked.scratch_limit = program.scratch_limit();
-  checked.workspace_cause = program.workspace_cause();
+  TakeSizes(program, checked);
+  const std::string& cause = checked.workspace_cause.argument;
+  const auto given = call.options.find(cause);
+  const bool is_given = given != call.options.end() && given->second != Value();
+  checked.has_default_workspace = checked.bound.options.values().contains(cause) && !is_given;
   Collect(CheckLayout("output", DType::kFloat32, program.output_shape()), violations);
   if (call.grad_output)
     CheckGradOutput(checked.arguments.back(), program.output_shape(), violations);
@@ -200,6 +208,20 @@ bool CheckedCall::Returns(const Program::ResultSpec& result) const {
 
 bool CheckedCall::Sends(const Program::ResultSpec& result) const {
   return Returns(result) && !(keep && result.role == Program::ResultSpec::Role::kOutput);
+}
+
+bool CheckedCall::ShrinkWorkspace() {
+  if (!has_default_workspace) return false;
+  BoundCall smaller = bound;
+  const std::string& option = workspace_cause.argument;
+  smaller.options.Set(option, bound.options.Integer(option) / 2);
+  Violations violations;
+  bound.op->check(smaller, violations);
+  has_default_workspace = violations.empty() && smaller.options.Integer(option) > 0;
+  if (!has_default_workspace) return false;
+  bound = std::move(smaller);
+  TakeSizes(Program(bound, nullptr), *this);
+  return true;
 }
 
 void CheckedCall::Report(Violations violations, Error& error) const {

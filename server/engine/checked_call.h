@@ -40,6 +40,9 @@ struct CheckedCall {
   bool Returns(const Program::ResultSpec& result) const;
   bool Sends(const Program::ResultSpec& result) const;
 
+  // Halves the limit on its workspace, unless that was given or cannot be less.
+  bool ShrinkWorkspace();
+
   int index = 0;
   std::string label;                       // Starts each of its messages.
   std::vector<CheckedArgument> arguments;  // In the order of the request, grad_output last.
@@ -54,6 +57,7 @@ struct CheckedCall {
   int64_t workspace_bytes = 0;
   int64_t scratch_limit = 0;
   Program::WorkspaceCause workspace_cause;
+  bool has_default_workspace = false;  // Its cause is an option that was not given.
 
   // From placement.
   const Pool* pool = nullptr;

@@ -1,6 +1,5 @@
 #include "server/engine/computation.h"
 
-#include <atomic>
 #include <functional>
 
 #include "absl/strings/str_cat.h"
@@ -18,7 +17,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// What the jobs of one request share. Each writes only its own call and outcome.
+// What the tasks of one request share. Each writes only its own call and outcome.
 struct Running {
   Engine engine;
   std::optional<Ticket> ticket;
@@ -30,7 +29,6 @@ struct Running {
   Access::Grant grant;
   Gradients gradients;
   std::vector<Result<CallResult>> outcomes;
-  std::atomic<size_t> unfinished;
 };
 
 // A step or a write may have come since the argument was admitted.
@@ -76,24 +74,49 @@ Status Begin(Running& running) {
   return Ok{};
 }
 
-Result<CallResult> RunCall(Running& running, CheckedCall& call, const DeviceTurn& turn) {
-  LOSSD_ASSIGN_OR_RETURN(Stream & stream, turn);
-  const ActingFor acting(running.arrival.claimant);
-  LOSSD_ASSIGN_OR_RETURN(CallResult result, Execute(call, running.cancellation, stream));
-  LOSSD_RETURN_IF_ERROR(Accumulate(call, running.gradients, stream));
-  return result;
-}
+// One call of a request, from its first turn on its device to its outcome.
+class CallTask {
+ public:
+  CallTask(Running& running, CheckedCall& call)
+      : running_(running), call_(call), execution_(std::make_unique<Execution>(call)) {}
 
-void Report(const Running& running, const CheckedCall& call, Clock::time_point started) {
-  const Seconds queued = started - running.received;
-  const Seconds computing = Clock::now() - started;
-  running.engine.job->times().Add(*call.device, queued, computing);
-  if (running.engine.observer == nullptr) return;
-  const Result<CallResult>& outcome = running.outcomes[call.index];
-  running.engine.observer->Observe({call.bound.op->name, call.device->name(), call.pool->name,
-                                    outcome.ok() ? "OK" : outcome.error().reason(),
-                                    running.received - running.arrival.time, queued, computing});
-}
+  TaskState operator()(const DeviceTurn& turn) {
+    const Clock::time_point started = Clock::now();
+    const Result<TaskState> state = Advance(turn);
+    computing_ += Clock::now() - started;
+    if (state.ok() && *state == TaskState::kPaused) return *state;
+    if (!state.ok()) running_.outcomes[call_.index] = state.error();
+    Report(state.ok() ? "OK" : state.error().reason());
+    call_.load.reset();
+    return TaskState::kDone;
+  }
+
+ private:
+  Result<TaskState> Advance(const DeviceTurn& turn) {
+    LOSSD_ASSIGN_OR_RETURN(Stream & stream, turn);
+    const ActingFor acting(running_.arrival.claimant);
+    LOSSD_ASSIGN_OR_RETURN(const TaskState state,
+                           execution_->Advance(running_.cancellation, stream));
+    if (state == TaskState::kPaused) return state;
+    running_.outcomes[call_.index] = execution_->Results();
+    LOSSD_RETURN_IF_ERROR(Accumulate(call_, running_.gradients, stream));
+    return state;
+  }
+
+  void Report(const std::string& reason) const {
+    const Seconds queued = Clock::now() - running_.received - computing_;
+    running_.engine.job->times().Add(*call_.device, queued, computing_);
+    if (running_.engine.observer == nullptr) return;
+    running_.engine.observer->Observe({call_.bound.op->name, call_.device->name(), call_.pool->name,
+                                       reason, running_.received - running_.arrival.time, queued,
+                                       computing_});
+  }
+
+  Running& running_;
+  CheckedCall& call_;
+  std::unique_ptr<Execution> execution_;
+  Seconds computing_{};
+};
 
 // Takes the calls, so that their memory is free by the time that the client hears back.
 Result<std::vector<CallResult>> Conclude(Running& running) {
@@ -155,23 +178,11 @@ void Start(const std::shared_ptr<Running>& running, Result<Access::Grant> grant)
   running->grant = *std::move(grant);
   if (Status begun = Begin(*running); !begun.ok())
     return Finish(*running, std::move(begun).error());
-  const size_t count = running->calls.size();
-  running->outcomes.assign(count, CallResult{});
-  running->unfinished = count;
-  for (size_t index = 0; index < count; ++index) {
-    const auto take_turn = [running, index](const DeviceTurn& turn) {
-      CheckedCall& call = running->calls[index];
-      const Clock::time_point started = Clock::now();
-      running->outcomes[index] = RunCall(*running, call, turn);
-      Report(*running, call, started);
-      call.load.reset();
-      if (--running->unfinished == 0) Finish(*running, Conclude(*running));
-    };
-    Device& device = *running->calls[index].device;
-    const auto run_here = [&](Stream& stream) { take_turn(std::ref(stream)); };
-    if (count == 1 && IsBrief(running->calls[0]) && device.TryRunHere(run_here)) return;
-    device.SubmitUnlessCancelled(running->cancellation, take_turn);
-  }
+  running->outcomes.assign(running->calls.size(), CallResult{});
+  Phase phase;
+  for (CheckedCall& call : running->calls) phase.Add(*call.device, CallTask(*running, call));
+  if (running->calls.size() == 1 && IsBrief(running->calls[0])) phase.MarkBrief();
+  std::move(phase).Run(running->cancellation, [running] { Finish(*running, Conclude(*running)); });
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "server/engine/admission.h"
 #include "server/engine/tensor_checks.h"
 #include "server/ops/op.h"
+#include "server/runtime/phase.h"
 
 namespace lossd::server {
 namespace {
@@ -118,7 +119,7 @@ void Overwrite(const Engine& engine, Part part, BufferPtr values, const Cancella
       load.reset();
       done(std::move(result));
     };
-    device->SubmitUnlessCancelled(cancellation, std::move(take_turn));
+    RunOnDevice(*device, cancellation, std::move(take_turn));
   };
   engine.store().access().Acquire(Access::Mode::kChange, names, cancellation, std::move(start));
 }

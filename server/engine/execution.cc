@@ -1,11 +1,14 @@
 #include "server/engine/execution.h"
 
+#include <bit>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
 #include "kernels/math/elements.h"
+#include "kernels/math/lane.h"
+#include "server/engine/accumulation.h"
 #include "server/engine/shared_tensors.h"
 
 namespace lossd::server {
@@ -59,31 +62,7 @@ Violation Explain(const Program::Check& check, const CheckedArgument& argument, 
   return violation;
 }
 
-// A loop may run for far longer than its memory suggests, so now and then it waits for its kernels
-// and asks whether it is still wanted.
-Status LaunchLoop(const Program::Loop& loop, Scratch scratch, const Cancellation& cancellation,
-                  Stream& stream) {
-  constexpr int64_t kTurnsAtOnce = 4;
-  for (int64_t turn = 0; turn < loop.turns; ++turn) {
-    if (turn > 0 && turn % kTurnsAtOnce == 0) {
-      LOSSD_RETURN_IF_ERROR(stream.Finish());
-      LOSSD_RETURN_IF_ERROR(cancellation.Check());
-    }
-    for (const Kernel& kernel : loop.kernels(turn))
-      stream.LaunchCancellable(kernel, scratch, cancellation);
-  }
-  return Ok{};
-}
-
-Status RunStage(const CheckedCall& call, const Program::Stage& stage,
-                const Cancellation& cancellation, Stream& stream) {
-  const Scratch scratch =
-      Scratch(call.workspace->address(), call.workspace->size()).subspan(call.workspace_bytes);
-  for (const Program::Loop& loop : stage.loops)
-    LOSSD_RETURN_IF_ERROR(LaunchLoop(loop, scratch, cancellation, stream));
-  LOSSD_RETURN_IF_ERROR(stream.Finish());
-  LOSSD_RETURN_IF_ERROR(cancellation.Check());
-
+Status CheckValues(const CheckedCall& call, const Program::Stage& stage) {
   Violations violations;
   for (const Program::Check& check : stage.checks) {
     LOSSD_ASSIGN_OR_RETURN(const uint64_t first_bad,
@@ -96,53 +75,96 @@ Status RunStage(const CheckedCall& call, const Program::Stage& stage,
   return Ok{};
 }
 
-CallResult CollectResults(const CheckedCall& call) {
+// To one of eight sizes for each power of two, so that a device can reuse what it has freed.
+int64_t RoundedUp(int64_t rows) {
+  const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(rows / 8 + 1)));
+  return kernels::CeilDiv(rows, step) * step;
+}
+
+}  // namespace
+
+Status Execution::Begin() {
+  LOSSD_RETURN_IF_ERROR(CopySharedArguments(call_));
+  memory_.workspace = call_.workspace->address();
+  for (const CheckedArgument& argument : call_.arguments) {
+    if (argument.resident != nullptr && argument.resident->On(call_.device) == nullptr) {
+      LOSSD_RETURN_IF_ERROR(call_.device->Copy(argument.resident->Readable(), *argument.buffer));
+    }
+    memory_.arguments[argument.name] = argument.buffer->address();
+  }
+  for (const BufferPtr& result : call_.results) memory_.results.push_back(result->address());
+  stages_ = Program(call_.bound, &memory_).stages();
+  return Ok{};
+}
+
+TaskState Execution::LaunchLoops(const Cancellation& cancellation, Stream& stream) {
+  // A GPU stands idle at each pause.
+  const int64_t turns_at_once = call_.device->UsesHostMemory() ? 1 : 4;
+  const Scratch scratch =
+      Scratch(call_.workspace->address(), call_.workspace->size()).subspan(call_.workspace_bytes);
+  for (; loop_ < stages_[stage_].loops.size(); ++loop_, turn_ = 0) {
+    const Program::Loop& loop = stages_[stage_].loops[loop_];
+    while (turn_ < loop.turns) {
+      for (const Kernel& kernel : loop.kernels(turn_++))
+        stream.LaunchCancellable(kernel, scratch, cancellation);
+      if (turn_ < loop.turns && turn_ % turns_at_once == 0) return TaskState::kPaused;
+    }
+  }
+  return TaskState::kDone;
+}
+
+Status Execution::AllocateLateResult(Program::LateResult late) {
+  LOSSD_ASSIGN_OR_RETURN(const uint64_t rows,
+                         ReadWord(call_.results[late.count], 0, sizeof(int64_t)));
+  const Program::ResultSpec& spec = call_.result_specs[late.values];
+  Result<BufferPtr> values = call_.device->ReserveAndAllocate(
+      ByteCount(spec.dtype, {{RoundedUp(static_cast<int64_t>(rows)), spec.shape[1]}}));
+  if (!values.ok()) return ForGradient(std::move(values).error(), call_, spec.name);
+  memory_.results[late.values] = (*values)->address();
+  call_.results[late.values] = *std::move(values);
+  stages_ = Program(call_.bound, &memory_).stages();
+  return Ok{};
+}
+
+Result<TaskState> Execution::Advance(const Cancellation& cancellation, Stream& stream) {
+  if (stages_.empty()) LOSSD_RETURN_IF_ERROR(Begin());
+  for (; stage_ < stages_.size(); ++stage_, loop_ = 0) {
+    const TaskState state = LaunchLoops(cancellation, stream);
+    LOSSD_RETURN_IF_ERROR(stream.Finish());
+    LOSSD_RETURN_IF_ERROR(cancellation.Check());
+    if (state == TaskState::kPaused) return state;
+    LOSSD_RETURN_IF_ERROR(CheckValues(call_, stages_[stage_]));
+    if (const auto late = stages_[stage_].counts) LOSSD_RETURN_IF_ERROR(AllocateLateResult(*late));
+  }
+  LOSSD_RETURN_IF_ERROR(CopySharedResults(call_));
+  return TaskState::kDone;
+}
+
+CallResult Execution::Results() const {
   using Role = Program::ResultSpec::Role;
-  CallResult result = {.device = call.device->name()};
+  CallResult result = {.device = call_.device->name()};
   std::vector<DeviceTensor> gradients;
-  for (size_t i = 0; i < call.results.size(); ++i) {
-    const Program::ResultSpec& spec = call.result_specs[i];
-    if (!call.Returns(spec)) continue;
-    DeviceTensor tensor = {spec.name, spec.dtype, spec.shape, call.results[i]};
-    if (call.shared_results[i]) tensor.shared_offset = call.shared_results[i]->offset;
+  for (size_t i = 0; i < call_.results.size(); ++i) {
+    const Program::ResultSpec& spec = call_.result_specs[i];
+    if (!call_.Returns(spec)) continue;
+    DeviceTensor tensor = {spec.name, spec.dtype, spec.shape, call_.results[i]};
+    if (call_.shared_results[i]) tensor.shared_offset = call_.shared_results[i]->offset;
     if (spec.role == Role::kOutput) {
       result.output = std::move(tensor);
     } else {
       (spec.role == Role::kGradient ? gradients : result.extras).push_back(std::move(tensor));
     }
   }
-  for (const std::string& name : call.bound.wrt) {
-    if (!call.bound.Accumulates(name)) result.gradients.push_back(*FindNamed(gradients, name));
+  for (const std::string& name : call_.bound.wrt) {
+    if (!call_.bound.Accumulates(name)) result.gradients.push_back(*FindNamed(gradients, name));
   }
-  for (const CheckedArgument& argument : call.arguments) {
-    const bool misplaced = !argument.devices.empty() && !argument.IsOn(call.device);
-    const bool absent = argument.resident && argument.resident->On(call.device) == nullptr;
+  for (const CheckedArgument& argument : call_.arguments) {
+    const bool misplaced = !argument.devices.empty() && !argument.IsOn(call_.device);
+    const bool absent = argument.resident && argument.resident->On(call_.device) == nullptr;
     if (misplaced || absent) result.copied.push_back(argument.name);
     if (argument.resident) result.versions[argument.name] = argument.resident->info.version;
   }
   return result;
-}
-
-}  // namespace
-
-Result<CallResult> Execute(const CheckedCall& call, const Cancellation& cancellation,
-                           Stream& stream) {
-  LOSSD_RETURN_IF_ERROR(CopySharedArguments(call));
-  Program::Memory memory = {.workspace = call.workspace->address()};
-  for (const CheckedArgument& argument : call.arguments) {
-    if (argument.resident != nullptr && argument.resident->On(call.device) == nullptr) {
-      LOSSD_RETURN_IF_ERROR(call.device->Copy(argument.resident->Readable(), *argument.buffer));
-    }
-    memory.arguments[argument.name] = argument.buffer->address();
-  }
-  for (const BufferPtr& result : call.results) memory.results.push_back(result->address());
-
-  const Program program(call.bound, &memory);
-  for (const Program::Stage& stage : program.stages()) {
-    LOSSD_RETURN_IF_ERROR(RunStage(call, stage, cancellation, stream));
-  }
-  LOSSD_RETURN_IF_ERROR(CopySharedResults(call));
-  return CollectResults(call);
 }
 
 }  // namespace lossd::server

@@ -6,6 +6,7 @@
 #include "server/engine/placement.h"
 #include "server/engine/tensor_checks.h"
 #include "server/ops/initializers.h"
+#include "server/runtime/phase.h"
 
 namespace lossd::server {
 namespace {
@@ -39,7 +40,7 @@ void Start(const Engine& engine, Result<Task> prepared, const Cancellation& canc
     task = {};  // Frees what it held before the client hears back.
     done(std::move(result));
   };
-  device->SubmitUnlessCancelled(cancellation, std::move(take_turn));
+  RunOnDevice(*device, cancellation, std::move(take_turn));
 }
 
 Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement& placement,

@@ -19,7 +19,7 @@ void PlaceResults(const Mapping& region, std::vector<CheckedCall>& calls);
 std::shared_ptr<void> InPlace(const CheckedCall& call, const CheckedArgument& argument);
 std::shared_ptr<void> InPlace(const CheckedCall& call, size_t result);
 
-// For the others. They take time, so call them from a job.
+// For the others. They take time, so call them from a task.
 Status CopySharedArguments(const CheckedCall& call);
 Status CopySharedResults(const CheckedCall& call);
 

@@ -80,10 +80,11 @@ void EmitTableGradient(const BoundCall& call, Program& program, kernels::Segment
   sum.divide_by_frequency = call.options.Flag("scale_grad_by_freq");
   if (call.Accumulates("weight")) {
     const int64_t count = sum.lookup.count;
-    const auto out = program.SparseGradient("weight", std::min(count, call["weight"].shape[0]));
     auto* const slots = program.Workspace<int64_t>(count + 1);
-    program.Launch(kernels::DistinctRows{sum.lookup, sum.order, slots, out.rows, out.count});
-    sum.out = {out.values};
+    const auto list = [&](int64_t* listed, int64_t* rows) -> Kernel {
+      return kernels::DistinctRows{sum.lookup, sum.order, slots, rows, listed};
+    };
+    sum.out = {program.SparseGradient("weight", std::min(count, call["weight"].shape[0]), list)};
     sum.slots = slots;
   } else {
     sum.out = program.Gradient("weight");

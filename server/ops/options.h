@@ -53,6 +53,8 @@ class BoundOptions {
     return std::get<std::string>(Get(name));
   }
 
+  void Set(const std::string& name, int64_t integer) { values_.at(name) = integer; }
+
   const Options& values() const { return values_; }
 
  private:

@@ -41,13 +41,21 @@ kernels::FloatsOut Program::Gradient(std::string_view argument) {
   return {AddResult({Role::kGradient, operand.name, dtype, operand.shape}), dtype};
 }
 
-Program::SparseOut Program::SparseGradient(const std::string& argument, int64_t most_rows) {
-  const Shape shape = {most_rows, call_[argument].shape[1]};
-  auto* const values =
-      reinterpret_cast<float*>(AddResult({Role::kAccumulated, argument, DType::kFloat32, shape}));
-  auto* const list = reinterpret_cast<int64_t*>(
+float* Program::SparseGradient(const std::string& argument, int64_t most_rows,
+                               absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list) {
+  // Up to this, room for every id costs less than the wait for the count of distinct ones.
+  constexpr int64_t kMostUncountedBytes = 64 << 20;
+  auto* const count = reinterpret_cast<int64_t*>(
       AddResult({Role::kAccumulatedRows, argument, DType::kInt64, {1 + most_rows}}));
-  return {values, list, From(list, 1)};
+  Launch(list(count, From(count, 1)));
+  ResultSpec values = {
+      Role::kAccumulated, argument, DType::kFloat32, {most_rows, call_[argument].shape[1]}};
+  if (values.bytes() > kMostUncountedBytes) {
+    values.shape[0] = 0;
+    stages_.back().counts = {.values = results_.size(), .count = results_.size() - 1};
+    AwaitChecks();
+  }
+  return reinterpret_cast<float*>(AddResult(std::move(values)));
 }
 
 void* Program::Extra(std::string name, DType dtype, Shape shape) {

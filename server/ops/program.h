@@ -25,7 +25,7 @@ struct BadElement {
 
 // What a call will do on a device, as data: its results, its workspace, and its kernels.
 //
-// An op emits twice: first without memory, which tells the engine how much to admit, and then with
+// An op emits first without memory, which tells the engine how much to admit, and then with
 // it. So the bound on memory cannot drift from the code, and an op, which only passes addresses on,
 // cannot touch a device's memory or wait for it.
 class Program {
@@ -58,10 +58,17 @@ class Program {
     std::function<std::vector<Kernel>(int64_t turn)> kernels;
   };
 
+  // A result that gets its rows only once a kernel has counted them. Both are places in results().
+  struct LateResult {
+    size_t values;
+    size_t count;
+  };
+
   // Kernels, and the checks that must have passed before the next stage starts.
   struct Stage {
     std::vector<Loop> loops;
     std::vector<Check> checks;
+    std::optional<LateResult> counts;
   };
 
   // A part of the workspace that a caller can make smaller, for an error to name.
@@ -101,13 +108,10 @@ class Program {
   // `wrt`.
   kernels::FloatsOut Gradient(std::string_view argument);
 
-  // For an accumulated table: room for the gradient of `most_rows` rows, and for a list of them.
-  struct SparseOut {
-    float* values;
-    int64_t* count;
-    int64_t* rows;
-  };
-  SparseOut SparseGradient(const std::string& argument, int64_t most_rows);
+  // For an accumulated table. Launches what `list` makes of room for a count and up to `most_rows`
+  // row numbers, and gives room for the gradient of the rows that it has listed.
+  float* SparseGradient(const std::string& argument, int64_t most_rows,
+                        absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list);
 
   void* Extra(std::string name, DType dtype, Shape shape = {});
 

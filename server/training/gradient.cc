@@ -85,6 +85,16 @@ Kernel AddTo(const Gradient& sum, const Gradient& part, const Shape& shape) {
                           sum.count};
 }
 
+// A dense term would have to be copied at the step, which needs the room for its state.
+bool IsDueForASum(const Terms& terms, const Shape& shape) {
+  constexpr size_t kMostTerms = 256;  // Each request copies the list.
+  if (terms.size() == 1) return false;
+  int64_t later_bytes = 0;
+  for (const Gradient& term : std::span(terms).subspan(1)) later_bytes += term.values->size();
+  return terms[0].rows == nullptr || terms.size() > kMostTerms ||
+         later_bytes >= terms[0].count * RowsOf(shape).width * kFloat;
+}
+
 }  // namespace
 
 Rows RowsOf(const Shape& shape) {
@@ -120,14 +130,18 @@ Result<Gradient> Sum(std::vector<Gradient> parts, const Shape& shape, Device& de
   return sum;
 }
 
-Result<Gradient> Add(const Gradient& so_far, Gradient latest, const Shape& shape, Stream& stream) {
-  if (!so_far.exists()) return latest;
+Status AddTerm(Terms& terms, Gradient latest, const Shape& shape, Stream& stream) {
   Device& device = *latest.values->device;
-  if (latest.rows != nullptr) return Sum({so_far, std::move(latest)}, shape, device, stream);
-  Gradient earlier = so_far;
-  LOSSD_RETURN_IF_ERROR(Fetch(earlier, device));
-  LOSSD_RETURN_IF_ERROR(Run({AddTo(latest, earlier, shape)}, device, stream));
-  return latest;
+  if (latest.rows == nullptr && !terms.empty()) {
+    LOSSD_ASSIGN_OR_RETURN(const Gradient earlier, Sum(terms, shape, device, stream));
+    LOSSD_RETURN_IF_ERROR(Run({AddTo(latest, earlier, shape)}, device, stream));
+    terms.clear();
+  }
+  terms.push_back(std::move(latest));
+  if (!IsDueForASum(terms, shape)) return Ok{};
+  LOSSD_ASSIGN_OR_RETURN(Gradient sum, Sum(terms, shape, device, stream));
+  terms = {std::move(sum)};
+  return Ok{};
 }
 
 Result<float> Norm(const Gradient& gradient, const Shape& shape, Stream& stream) {

@@ -1,4 +1,5 @@
-// The gradient of a resident. These functions run in a job on `device`, and wait for their kernels.
+// The gradient of a resident. These functions run in a task on `device`, and wait for their
+// kernels.
 
 #ifndef LOSSD_SERVER_TRAINING_GRADIENT_H_
 #define LOSSD_SERVER_TRAINING_GRADIENT_H_
@@ -21,7 +22,6 @@ Rows RowsOf(const Shape& shape);
 // In float32: of a whole tensor, or of some of its rows. It never changes once it is shared, so a
 // failed request cannot leave half of its part in one.
 struct Gradient {
-  bool exists() const { return values != nullptr; }
   const float* floats() const { return reinterpret_cast<const float*>(values->address()); }
   // Null if it is dense.
   const int64_t* row_numbers() const;
@@ -31,8 +31,11 @@ struct Gradient {
   int64_t count = 0;
 };
 
+// What a rank's calls have given one parameter, to be added in order.
+using Terms = std::vector<Gradient>;
+
 // By their parameters' incarnations.
-using Gradients = std::map<std::string, Gradient>;
+using Gradients = std::map<std::string, Terms>;
 
 // From what a call wrote. `rows` may be null.
 Result<Gradient> MakeGradient(BufferPtr values, BufferPtr rows, const Shape& shape);
@@ -41,8 +44,9 @@ Result<Gradient> MakeGradient(BufferPtr values, BufferPtr rows, const Shape& sha
 Result<Gradient> Sum(std::vector<Gradient> parts, const Shape& shape, Device& device,
                      Stream& stream);
 
-// `so_far`, if it exists, plus `latest`, which is not yet shared and may be overwritten.
-Result<Gradient> Add(const Gradient& so_far, Gradient latest, const Shape& shape, Stream& stream);
+// `latest` is not yet shared, and may be overwritten. Sparse terms are summed only once the later
+// ones are as large as the first, so that the cost follows the call and not the gradient so far.
+Status AddTerm(Terms& terms, Gradient latest, const Shape& shape, Stream& stream);
 
 Result<float> Norm(const Gradient& gradient, const Shape& shape, Stream& stream);
 

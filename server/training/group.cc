@@ -51,9 +51,19 @@ Violation GradientDropped() {
           .fix = "call zero_grad(), and run this step's backward passes again."};
 }
 
-void MarkResident(const Gradient& gradient) {
-  gradient.values->reservation.MarkResident();
-  if (gradient.rows != nullptr) gradient.rows->reservation.MarkResident();
+std::vector<BufferPtr> BuffersOf(const Gradients& gradients) {
+  std::vector<BufferPtr> buffers;
+  for (const auto& [incarnation, terms] : gradients) {
+    for (const Gradient& term : terms) {
+      buffers.push_back(term.values);
+      if (term.rows != nullptr) buffers.push_back(term.rows);
+    }
+  }
+  return buffers;
+}
+
+void MarkResident(const Gradients& gradients) {
+  for (const BufferPtr& buffer : BuffersOf(gradients)) buffer->reservation.MarkResident();
 }
 
 }  // namespace
@@ -125,12 +135,10 @@ void Group::RemoveClient(const std::string& lease) {
 }
 
 void Group::AddHoldings(std::vector<Holding>& holdings) const {
-  std::set<BufferPtr> seen = {nullptr};
+  std::set<BufferPtr> seen;
   const auto add = [&](const Gradients& gradients, const std::string& lease) {
-    for (const auto& [incarnation, gradient] : gradients) {
-      for (const BufferPtr& buffer : {gradient.values, gradient.rows}) {
-        if (seen.insert(buffer).second) holdings.push_back({buffer, lease, gradients_changed_});
-      }
+    for (const BufferPtr& buffer : BuffersOf(gradients)) {
+      if (seen.insert(buffer).second) holdings.push_back({buffer, lease, gradients_changed_});
     }
   };
   for (const Rank& rank : ranks_) add(rank.gradients, rank.lease);
@@ -179,7 +187,7 @@ Status Group::Replace(const Ticket& ticket, Gradients gradients) {
   if (rank.arrival || (!is_new && rank.last_outcome)) return OutOfTurn(ticket);
   if (!is_new) return Ok{};
   std::erase_if(gradients, [&](const auto& entry) { return !parameters_.contains(entry.first); });
-  for (const auto& [incarnation, gradient] : gradients) MarkResident(gradient);
+  MarkResident(gradients);
   rank.gradients = std::move(gradients);
   if (!rank.gradients.empty()) rank.promises.clear();
   gradients_changed_ = Clock::now();
@@ -245,7 +253,7 @@ std::optional<Round> Group::StartRound(absl::FunctionRef<bool()> may_step) {
       round.step->insert(rank.arrival->step->begin(), rank.arrival->step->end());
   }
   for (const auto& [incarnation, name] : parameters_) {
-    std::vector<Gradient> parts;
+    std::vector<Terms> parts;
     const auto take_from = [&, &key = incarnation](const Gradients& gradients) {
       if (const auto found = gradients.find(key); found != gradients.end())
         parts.push_back(found->second);
@@ -270,8 +278,7 @@ std::optional<Round> Group::StartRound(absl::FunctionRef<bool()> may_step) {
 void Group::PromiseRoom(Rank& rank) const {
   if (rank.lease.empty()) return;  // Nothing would tell when its client has gone.
   std::map<Device*, int64_t> bytes;
-  for (const auto& [incarnation, gradient] : rank.gradients)
-    bytes[gradient.values->device] += gradient.values->size();
+  for (const BufferPtr& buffer : BuffersOf(rank.gradients)) bytes[buffer->device] += buffer->size();
   for (const auto& [device, size] : bytes)
     rank.promises.push_back(device->memory().Promise(size, job_));
 }
@@ -283,9 +290,9 @@ void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
   if (outcome.ok()) outcome->steps = steps_;
   if (stepped || !outcome.ok()) sums_.reset();
   for (const Round::Parameter& parameter : round.parameters) {
-    if (!sums_ || parameter.parts.empty()) continue;
-    MarkResident((*sums_)[parameter.ref.incarnation] = parameter.parts[0]);
+    if (sums_ && !parameter.parts.empty()) (*sums_)[parameter.ref.incarnation] = parameter.parts[0];
   }
+  if (sums_) MarkResident(*sums_);
   for (Rank& rank : ranks_) {
     if (stepped) {
       PromiseRoom(rank);

@@ -39,7 +39,7 @@ struct Waiter {
 struct Round {
   struct Parameter {
     ResidentRef ref;
-    std::vector<Gradient> parts;  // In the order of the ranks. None if it has no gradient.
+    std::vector<Terms> parts;  // In the order of the ranks. None if it has no gradient.
   };
 
   std::string group;

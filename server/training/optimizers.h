@@ -21,11 +21,30 @@ struct Optimizer {
   Result<Kernel> PrepareStep(StoredTensor& parameter, const BoundOptions& settings,
                              const Gradient& sum, int ranks, Stream& stream) const;
 
+  // One of the rule's two tensors of state.
+  struct State {
+    std::string name;         // Empty if it has none.
+    std::string initial;      // The option that it starts at. Empty for 0.
+    std::string unless_zero;  // An option without which it is not needed, or empty.
+    bool is_rowwise = false;  // One number for each row of a matrix.
+  };
+
+  // What a step knows beside its options.
+  struct Progress {
+    int64_t steps;  // With this one.
+    bool first_is_new;
+  };
+
   std::string name;
   kernels::UpdateRule rule;
   std::vector<OptionSpec> options;
-  std::string first;  // The names of the rule's state. Either may be empty.
-  std::string second;
+  State first;
+  State second;
+  // Optional. Checks what the options' own ranges cannot say.
+  Status (*check)(const BoundOptions& settings) = nullptr;
+  // `rates` comes with the scale, the weight decay and the learning rate.
+  void (*set_rates)(const BoundOptions& settings, Progress progress,
+                    kernels::UpdateRates& rates) = nullptr;
 };
 
 Result<const Optimizer*> FindOptimizer(const std::string& name);

@@ -1,17 +1,17 @@
 #include "server/training/round.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/runtime/phase.h"
 #include "server/store/memory_errors.h"
 
 namespace lossd::server {
 namespace {
 
-// A parameter that has a gradient. Only its device's jobs write to it.
+// A parameter that has a gradient. Only its device's tasks write to it.
 struct Work {
   Round::Parameter* parameter;
   StoredTensor tensor;
@@ -19,6 +19,16 @@ struct Work {
   Kernel update;
   Status status = Ok{};
 };
+
+Result<Gradient> SumOfRanks(const Work& work, Stream& stream) {
+  const Shape& shape = work.tensor.info.shape;
+  Device& device = *work.tensor.replicas[0]->device;
+  std::vector<Gradient> by_rank;
+  for (const Terms& terms : work.parameter->parts) {
+    LOSSD_ASSIGN_OR_RETURN(by_rank.emplace_back(), Sum(terms, shape, device, stream));
+  }
+  return Sum(std::move(by_rank), shape, device, stream);
+}
 
 class Runner : public std::enable_shared_from_this<Runner> {
  public:
@@ -39,7 +49,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Job = Status (Runner::*)(Work&, Stream&) const;
+  using Action = Status (Runner::*)(Work&, Stream&) const;
 
   void Gather() {
     for (Round::Parameter& parameter : round_.parameters) {
@@ -53,16 +63,13 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
   Status Prepare(Work& work, Stream& stream) const {
     const Resident& info = work.tensor.info;
-    std::vector<Gradient>& parts = work.parameter->parts;
     const auto blaming = [&](MemoryPart part, auto result) -> decltype(result) {
       if (result.ok()) return result;
       return ForPart(std::move(result).error(), part, DescribeResident(info.name, info.origin));
     };
-    LOSSD_ASSIGN_OR_RETURN(
-        const Gradient sum,
-        blaming(MemoryPart::kGradient,
-                Sum(parts, info.shape, *work.tensor.replicas[0]->device, stream)));
-    parts = {sum};
+    LOSSD_ASSIGN_OR_RETURN(const Gradient sum,
+                           blaming(MemoryPart::kGradient, SumOfRanks(work, stream)));
+    work.parameter->parts = {{sum}};
     if (!round_.step) {
       LOSSD_ASSIGN_OR_RETURN(work.norm,
                              blaming(MemoryPart::kGradient, Norm(sum, info.shape, stream)));
@@ -107,27 +114,26 @@ class Runner : public std::enable_shared_from_this<Runner> {
     Finish(status.ok() ? Result<Outcome>(Outcome{}) : status.error());
   }
 
-  void OnDevices(Job job, void (Runner::*next)()) {
-    const size_t count = works_.size();
-    if (count == 0) return (this->*next)();
-    unfinished_ = count;
-    for (const Work& work : works_) ready_[work.tensor.replicas[0]->device] = Clock::now();
-    for (size_t i = 0; i < count; ++i) {
-      works_[i].tensor.replicas[0]->device->Submit(
-          [self = shared_from_this(), work = &works_[i], job, next](Stream& stream) {
-            self->Perform(job, *work, stream);
-            if (--self->unfinished_ == 0) ((*self).*next)();
-          });
+  void OnDevices(Action action, void (Runner::*next)()) {
+    Phase phase;
+    for (Work& work : works_) {
+      Device& device = *work.tensor.replicas[0]->device;
+      ready_[&device] = Clock::now();
+      phase.Add(device, [this, action, &work](const DeviceTurn& turn) {
+        Perform(action, work, *turn);
+        return TaskState::kDone;
+      });
     }
+    std::move(phase).Run({}, std::bind_front(next, shared_from_this()));
   }
 
   // The wait behind the round's own work on the device is not queue time.
-  void Perform(Job job, Work& work, Stream& stream) {
+  void Perform(Action action, Work& work, Stream& stream) {
     const ActingFor acting(claimant_);
     const Device& device = *work.tensor.replicas[0]->device;
     Clock::time_point& ready = ready_.at(&device);
     const Clock::time_point started = Clock::now();
-    work.status = (this->*job)(work, stream);
+    work.status = (this->*action)(work, stream);
     const Seconds queued = started - std::exchange(ready, Clock::now());
     times_.Add(device, queued, ready - started);
   }
@@ -162,7 +168,6 @@ class Runner : public std::enable_shared_from_this<Runner> {
   FinishRound finish_;
   Access::Grant grant_;
   std::vector<Work> works_;
-  std::atomic<size_t> unfinished_ = 0;
 };
 
 }  // namespace

@@ -113,7 +113,7 @@ TEST_F(Training, HalfAStepIsNeitherServedNorSaved) {
   ASSERT_EQ(save(), "ok");
   ASSERT_EQ(Blame(engine.Compute(Backward())), "ok");
 
-  // The second device fails between the step's two jobs there.
+  // The second device fails between the step's two tasks there.
   std::promise<void> gate = Hold("cpu:0");
   auto step = Step();
   engine.device("cpu:1").Submit([&](Stream&) { engine.opaque("cpu:1").fail_kernels = true; });

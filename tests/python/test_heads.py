@@ -9,7 +9,7 @@ import torch
 
 import lossd
 from accuracy import in_lossd, in_torch, normal
-from harness import bits, eventually, memory_used, refused
+from harness import FIRST, Server, bits, eventually, memory_used, refused
 
 # Rows, width and classes.
 SHAPES = [
@@ -265,6 +265,38 @@ def test_a_limit_beyond_the_devices_memory_is_blamed(client):
     }
     with refused("OUT_OF_MEMORY", "max_workspace_bytes", says="lower 'max_workspace_bytes'"):
         client.compute("linear_cross_entropy", arguments, {"max_workspace_bytes": 1 << 40})
+
+
+@pytest.mark.once
+def test_the_default_workspace_shrinks_to_fit_the_device_with_the_same_bits(client):
+    chance = np.random.default_rng(0)
+    arguments = {
+        "input": chance.normal(size=(256, 8)).astype(np.float32),
+        "linear_weight": chance.normal(size=(50_000, 8)).astype(np.float32),
+        "target": chance.integers(50_000, size=256),
+    }
+    call = {"op": "linear_cross_entropy", "arguments": arguments, "wrt": ["input", "linear_weight"]}
+    with Server("--memory_limit=16MiB") as server, server.connect() as small:
+        for options in ({}, {"max_workspace_bytes": None}):
+            assert bits(small.compute(**call, options=options)) == bits(client.compute(**call))
+
+
+@pytest.mark.once
+def test_other_calls_take_turns_with_a_long_head(server, client):
+    arguments = {
+        "input": np.ones((10_000_000, 0), np.float32),
+        "linear_weight": np.ones((1_000_000, 0), np.float32),
+        "target": client.create(None, 10_000_000, dtype="uint8", device=FIRST),
+    }
+    with server.connect(timeout=4) as other:
+        long = other.compute_async(
+            "linear_cross_entropy", arguments, {"max_workspace_bytes": 16 << 20}
+        )
+        eventually(lambda: client.describe().devices[FIRST].active_calls == 1)
+        for _ in range(5):
+            client.compute("lengths_to_offsets", {"lengths": [1]}, device=FIRST)
+        assert not long.done()
+        assert long.exception().reason == "DEADLINE_EXCEEDED"
 
 
 def test_a_head_stops_when_its_client_gives_up(server, client):

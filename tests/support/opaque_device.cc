@@ -98,10 +98,10 @@ Result<SharedBytes> OpaqueDevice::Download(const BufferPtr& from, int64_t offset
   return SharedBytes{*copy, copy};
 }
 
-void OpaqueDevice::Submit(Job job) {
-  cpu_->Submit([this, job = std::move(job)](Stream& cpu) mutable {
+void OpaqueDevice::Submit(Work work) {
+  cpu_->Submit([this, work = std::move(work)](Stream& cpu) mutable {
     LateStream stream(*this, cpu);
-    job(stream);
+    work(stream);
   });
 }
 

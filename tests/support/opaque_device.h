@@ -24,7 +24,7 @@ class OpaqueDevice final : public Device {
   Status Upload(ByteSpan bytes, const Buffer& to, int64_t offset) override;
   Result<SharedBytes> Download(const BufferPtr& from, int64_t offset, int64_t size) override;
   int64_t ScratchBytes(const Kernel& kernel) const override { return cpu_->ScratchBytes(kernel); }
-  void Submit(Job job) override;
+  void Submit(Work work) override;
 
   std::atomic<bool> healthy = true;
   std::atomic<bool> fail_kernels = false;

@@ -7,7 +7,7 @@
 #include "common/macros.h"
 #include "kernels/cuda/any_kernel.h"
 #include "server/devices/cuda/staging.h"
-#include "server/devices/job_queue.h"
+#include "server/devices/work_queue.h"
 
 namespace lossd::server {
 namespace {
@@ -60,7 +60,7 @@ class CudaDevice final : public Device {
         uploader_(*gpu_),
         downloader_(*gpu_),
         stream_(*gpu_, properties.multiProcessorCount),
-        jobs_(stream_) {}
+        queue_(stream_) {}
 
   Status Start() {
     return gpu_->Try("starting", [&] {
@@ -102,7 +102,7 @@ class CudaDevice final : public Device {
   }
 
   int64_t ScratchBytes(const Kernel& kernel) const override { return stream_.ScratchBytes(kernel); }
-  void Submit(Job job) override { jobs_.Submit(std::move(job)); }
+  void Submit(Work work) override { queue_.Submit(std::move(work)); }
 
  private:
   std::shared_ptr<void> AllocateBytes(int64_t bytes) override {
@@ -149,7 +149,7 @@ class CudaDevice final : public Device {
   Uploader uploader_;
   Downloader downloader_;
   CudaStream stream_;
-  JobQueue jobs_;
+  WorkQueue queue_;
 };
 
 Violation Unusable(const std::string& name, const std::string& why, const std::string& fix) {
