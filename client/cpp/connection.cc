@@ -91,11 +91,14 @@ std::shared_ptr<grpc::Channel> MakeChannel(const std::string& address,
   const std::optional<Tls>& tls = options.tls;
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
-  // Notices a server whose machine has gone, and finds one that is back within a second.
+  // Notices a server whose machine has gone.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1'000);
+  // Finds one that is back before a request's retries are spent.
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  // Or a new client would fail while another of the process waits to connect again.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A proxy's loopback is not ours, and it takes one address at a time.
   if (IsLocalAddress(address) || IsWildcardAddress(address) || IsList(address))
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);

@@ -180,6 +180,16 @@ TEST_F(CppClient, FreesItsUnnamedTensorsWhenItGoes) {
   EXPECT_EQ(client.List()->size(), 0U);
 }
 
+TEST_F(CppClient, DoesNotInheritAnothersFailureToConnect) {
+  const std::string address = "unix:" + testing::TempDir() + "lossd-" + std::to_string(getpid());
+  Client early(address);
+  EXPECT_EQ(Blame(early.Describe()), "UNAVAILABLE ");
+  auto late = *server::Server::Start({engine.engine().pools, engine.jobs(), replies, metrics},
+                                     {.address = address});
+  EXPECT_TRUE(Client(address).Put({.name = "t"}, LargeTable()).ok());
+  EXPECT_TRUE(early.Get({"t"}).ok());
+}
+
 TEST_F(CppClient, SaysWhenTheServerIsGone) {
   server.reset();
   const auto info = client.Describe();

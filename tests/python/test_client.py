@@ -229,6 +229,16 @@ def test_after_a_restart_old_handles_fail_and_new_leases_are_held(tmp_path):
             np.testing.assert_array_equal(new.numpy(), TABLE)
 
 
+def test_a_new_client_does_not_inherit_anothers_failure_to_connect(tmp_path):
+    address = f"unix:{tmp_path}/socket"
+    with lossd.connect(address) as early:
+        with refused("UNAVAILABLE"):
+            early.describe()
+        with Server(listen=address) as server, server.connect() as client:
+            assert client.create("made", 1).shape == (1,)
+            assert early.get("made").shape == (1,)
+
+
 def test_a_forked_process_is_told_rather_than_left_to_hang(server):
     script = """if True:
         import os, sys, lossd

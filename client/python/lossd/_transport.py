@@ -53,11 +53,14 @@ _STATELESS = {
 }
 _CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.max_receive_message_length", -1),
-    # Notices a server whose machine has gone, and finds one that is back within a second.
+    # Notices a server whose machine has gone.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Finds one that is back before a request's retries are spent.
+    ("grpc.max_reconnect_backoff_ms", 500),
     ("grpc.initial_reconnect_backoff_ms", 100),
+    # Or a new client would fail while another of the process waits to connect again.
+    ("grpc.use_local_subchannel_pool", 1),
 ]
 
 M = TypeVar("M", bound=Message)
