@@ -43,7 +43,7 @@ constexpr size_t kTurnedAwayRetries = 24;  // About 12 seconds.
 constexpr char kBalancing[] =
     R"({"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}})";
 
-// gRPC's own failures. A server that stops, or whose buffers are full, resets its streams.
+// gRPC's own failures. A server that stops resets its streams.
 bool IsLostOnTheWay(const std::string& why) {
   return why == "UNAVAILABLE" || why == "CANCELLED" || why == "RESOURCE_EXHAUSTED";
 }
@@ -58,12 +58,19 @@ bool WasTurnedAway(const Error& error) {
          (says("Socket closed") || says("reset by peer") || says("Broken pipe"));
 }
 
+// HTTP/2's "enhance your calm", with which a server whose buffers are full resets any stream.
+bool WasResetForRoom(const Error& error) {
+  return error.reason() == "RESOURCE_EXHAUSTED" &&
+         absl::StrContains(error.violations[0].message, "RST_STREAM with error code 11");
+}
+
 size_t MostRetries(const Error& error, Effect effect, bool balances) {
   const std::string& why = error.reason();
   if (balances &&
       (why == "UNAVAILABLE" || why == reason::kDeviceFailed || why == reason::kShuttingDown))
     return kBalancingRetries;
-  if (WasTurnedAway(error)) return kTurnedAwayRetries;
+  if (WasTurnedAway(error) || (WasResetForRoom(error) && effect != Effect::kOnce))
+    return kTurnedAwayRetries;
   if (why == reason::kOverloaded) return SIZE_MAX;
   return effect != Effect::kOnce && IsLostOnTheWay(why) ? kRetrySeconds.size() : 0;
 }
@@ -144,8 +151,8 @@ Status Connection::ToStatus(const grpc::Status& status) const {
       .message = "the request to " + address_ + " failed: " + status.error_message()};
   if (code == grpc::UNAVAILABLE)
     violation.fix =
-        "check that lossd is listening there, below its --max_connections, and that both "
-        "sides use TLS, with trusted certificates, or neither does.";
+        "check that lossd is listening there, below its --max_connections and --buffer_limit, "
+        "and that both sides use TLS, with trusted certificates, or neither does.";
   if (IsList(address_) && status.error_message().find("Failed to create") != std::string::npos) {
     violation.reason = reason::kInvalidValue;
     violation.fix = "list the servers as IP:PORT, in numbers; or give one DNS name, and balance.";

@@ -2,9 +2,14 @@
 
 import contextlib
 import math
+import random
 import resource
 import socket
+import socketserver
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -19,6 +24,7 @@ from harness import (
     python_environment,
     refused,
     run,
+    run_python,
 )
 from lossd.v1 import residents_pb2
 from test_monitoring import Monitored
@@ -79,6 +85,51 @@ def test_a_client_that_is_turned_away_tries_again_even_with_a_create(who):
             run(LOSSCTL, f"--server={server.address}", "create", "made", "1")
         with server.connect() as client:
             assert (client.get("made") if who == "lossctl" else client.create("made", 1)).shape
+
+
+def test_a_create_that_crosses_the_servers_goodbye_is_made_once():
+    with Server("--max_connection_age=50ms") as server, server.connect() as client:
+        end = time.monotonic() + 3
+
+        def create_and_delete(name):
+            while time.monotonic() < end:
+                client.create(name, 1).delete()
+
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(create_and_delete, "abc"))
+        assert client.list() == []
+
+
+def test_streams_end_by_their_deadline_at_a_server_that_says_goodbye_or_closes():
+    settings = bytes.fromhex("000000 04 00 00000000")
+    goodbye = bytes.fromhex("000008 07 00 00000000 00000000 0000000b")
+    script = """if True:
+        import concurrent.futures, faulthandler, sys, numpy, lossd
+        faulthandler.dump_traceback_later(60, exit=True)
+        def put(_):
+            with lossd.connect(sys.argv[1], timeout=0.09) as client:
+                try:
+                    client.put("t", numpy.zeros(1 << 20))
+                except lossd.Error as error:
+                    return error.reason
+        print(*set(concurrent.futures.ThreadPoolExecutor(32).map(put, range(1500))))
+    """
+
+    class Rude(socketserver.BaseRequestHandler):
+        def handle(self):
+            with contextlib.suppress(OSError):
+                for frame in random.choice([(), (settings,), (settings, goodbye)]):
+                    self.request.sendall(frame)
+                    time.sleep(random.uniform(0, 0.02))
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Rude) as rude:
+        rude.socket.listen(128)
+        threading.Thread(target=rude.serve_forever).start()
+        try:
+            reasons = run_python("-c", script, f"127.0.0.1:{rude.server_address[1]}").split()
+        finally:
+            rude.shutdown()
+    assert set(reasons) - {"DEADLINE_EXCEEDED"} == {"UNAVAILABLE"}
 
 
 def test_a_connection_that_says_nothing_loses_its_place():

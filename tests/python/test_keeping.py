@@ -122,6 +122,7 @@ def test_a_step_with_no_gradient_is_saved_too(tmp_path):
         assert Trainer(client).group.steps == 2
 
 
+@pytest.mark.skipif(SANITIZED, reason="UBSan calls a pointer bad if it can open no pipe to try it")
 def test_a_stop_saves_more_jobs_than_it_may_open_files_for(tmp_path):
     with serve(tmp_path) as server:
         for number in range(40):

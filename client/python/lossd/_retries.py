@@ -14,8 +14,14 @@ _BALANCING_RETRIES = 64
 # Times as many tries, or about 12 seconds. A server closes new connections while it has
 # --max_connections, and for some seconds after its buffers were full. Nothing was sent on them.
 _TURNED_AWAY_PATIENCE = 6
-_TURNED_AWAY = re.compile("failed to connect.*(Socket closed|reset by peer|Broken pipe)")
-# gRPC's own failures. A server that stops, or whose buffers are full, resets its streams.
+_TURNED_AWAY = re.compile(
+    "failed to connect.*(Socket closed|reset by peer|Broken pipe)"
+    # Nor has the server seen a stream that came after its goodbye, or after the connection's end.
+    r"|failed: Stream removed \((GOAWAY received|Transport closed)"
+)
+# HTTP/2's "enhance your calm", with which a server whose buffers are full resets any stream.
+_BUFFERS_FULL = "RST_STREAM with error code 11"
+# gRPC's own failures. A server that stops resets its streams.
 _LOST_ON_THE_WAY = {"UNAVAILABLE", "CANCELLED", "RESOURCE_EXHAUSTED"}
 _OF_ONE_SERVER = {"UNAVAILABLE", "DEVICE_FAILED", "SHUTTING_DOWN"}
 
@@ -25,7 +31,9 @@ _chance = random.Random()  # Its own, so that a retry does not change a seeded p
 def _most_retries(error: Error, *, once: bool, balances: bool) -> float:
     if balances and error.reason in _OF_ONE_SERVER:
         return _BALANCING_RETRIES
-    if error.reason == "UNAVAILABLE" and _TURNED_AWAY.search(str(error)):
+    was_turned_away = error.reason == "UNAVAILABLE" and _TURNED_AWAY.search(str(error))
+    was_reset = error.reason == "RESOURCE_EXHAUSTED" and _BUFFERS_FULL in str(error)
+    if was_turned_away or (was_reset and not once):
         return _TURNED_AWAY_PATIENCE * len(_PAUSES)
     if error.reason == "OVERLOADED":
         return math.inf  # Nothing was done, and what it needs will come free.

@@ -61,6 +61,8 @@ _CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     # Or a new client would fail while another of the process waits to connect again.
     ("grpc.use_local_subchannel_pool", 1),
+    # grpcio 1.86 can hang past its deadline, or abort, when it repeats a stream that was not taken.
+    ("grpc.enable_retries", 0),
 ]
 
 M = TypeVar("M", bound=Message)
