@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
 #include <thread>
 
@@ -42,14 +43,24 @@ namespace {
 
 // gRPC takes its buffers from malloc, which hands them back to the system between chunks, to be
 // faulted in again. These thresholds are the highest to which glibc would adapt by itself.
-void KeepFreedBuffers() {
+// It must come before the first thread, which fixes the number of arenas.
+void KeepFreedBuffers(int64_t buffer_limit) {
+  constexpr int kKeptByAnArena = 64 << 20;
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  mallopt(M_ARENA_MAX, 8);  // Each keeps that much.
+  mallopt(M_TRIM_THRESHOLD, kKeptByAnArena);
+  mallopt(M_ARENA_MAX, static_cast<int>(std::clamp<int64_t>(buffer_limit / kKeptByAnArena, 1, 8)));
 }
 
 // gRPC then wakes for whole frames and not for each packet, which takes a tenth off a large upload.
 void ReadWholeFrames() { setenv("GRPC_EXPERIMENTS", "tcp_frame_size_tuning,tcp_rcv_lowat", 0); }
+
+// Near its quota, gRPC would close every new connection until it next looked at its memory, which a
+// server that has gone idle does only after thousands of them. These levels are never reached. At
+// the quota it still resets streams.
+void KeepAcceptingConnections() {
+  setenv("GRPC_EXPERIMENTAL_TARGET_MEMORY_PRESSURE", "2", 1);
+  setenv("GRPC_EXPERIMENTAL_MEMORY_PRESSURE_THRESHOLD", "2", 1);
+}
 
 // Else the next file to be opened would get what is printed.
 void FillClosedOutputs() {
@@ -114,6 +125,7 @@ Status Serve() {
   LOSSD_ASSIGN_OR_RETURN(const auto failure_grace, DurationOf(FLAGS_failure_grace, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(const auto delay, DurationOf(FLAGS_shutdown_delay, Zero::kAllowed));
   LOSSD_ASSIGN_OR_RETURN(const ListenOptions listen, ListenOptionsFromFlags());
+  KeepFreedBuffers(listen.buffer_limit);
   const int max_queued_calls = absl::GetFlag(FLAGS_max_queued_calls);
   if (max_queued_calls < 1) {
     return BadOption("--max_queued_calls", std::to_string(max_queued_calls), "at least 1",
@@ -162,8 +174,8 @@ Status Serve() {
 
 int main(int argc, char** argv) {
   lossd::server::FillClosedOutputs();
-  lossd::server::KeepFreedBuffers();
   lossd::server::ReadWholeFrames();
+  lossd::server::KeepAcceptingConnections();
   const std::vector<std::string> words = lossd::ParseFlags(
       argc, argv, "lossd serves losses, embeddings and their gradients over gRPC.",
       {.paths = {"listen", "data_dir", "load", "token_file", "tls_cert", "tls_key",

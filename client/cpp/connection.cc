@@ -48,8 +48,7 @@ bool IsLostOnTheWay(const std::string& why) {
   return why == "UNAVAILABLE" || why == "CANCELLED" || why == "RESOURCE_EXHAUSTED";
 }
 
-// A server closes new connections while it has --max_connections, and for some seconds after its
-// buffers were full. Nothing was sent on them.
+// A server closes new connections while it has --max_connections. Nothing was sent on them.
 bool WasTurnedAway(const Error& error) {
   const auto says = [&](const char* words) {
     return absl::StrContains(error.violations[0].message, words);
@@ -151,8 +150,8 @@ Status Connection::ToStatus(const grpc::Status& status) const {
       .message = "the request to " + address_ + " failed: " + status.error_message()};
   if (code == grpc::UNAVAILABLE)
     violation.fix =
-        "check that lossd is listening there, below its --max_connections and --buffer_limit, "
-        "and that both sides use TLS, with trusted certificates, or neither does.";
+        "check that lossd is listening there, below its --max_connections, and that both "
+        "sides use TLS, with trusted certificates, or neither does.";
   if (IsList(address_) && status.error_message().find("Failed to create") != std::string::npos) {
     violation.reason = reason::kInvalidValue;
     violation.fix = "list the servers as IP:PORT, in numbers; or give one DNS name, and balance.";

@@ -32,8 +32,7 @@ namespace {
 constexpr auto kLastWrites = std::chrono::milliseconds(250);
 
 void Configure(grpc::ServerBuilder& builder, const ListenOptions& options) {
-  // A message is buffered whole before anything can admit it. Near its quota, gRPC slows the
-  // senders down, and then resets their streams.
+  // A message is buffered whole before anything can admit it. At its quota, gRPC resets streams.
   builder.SetMaxReceiveMessageSize(static_cast<int>(options.message_limit));
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(options.buffer_limit / 2));
   // What a message inflates to is in no quota, and a health check needs no token.

@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -72,10 +73,12 @@ def stalling_proxy(server, after_bytes):
                     (far if source is near else near).sendall(data)
                     sent += len(data) if data else after_bytes
             ended.append(near)
-            # It drops what the server sends, so that the stream stalls and not the socket.
+            # It drops what either sends, so that the stream stalls and not the sockets.
+            sources = [near, far]
             while not done.is_set():
-                if select.select([far], [], [], 0.1)[0] and not far.recv(1 << 16):
-                    done.wait(120)
+                for source in select.select(sources, [], [], 0.1)[0]:
+                    if not source.recv(1 << 16):
+                        sources.remove(source)
 
     def accept(listener):
         with contextlib.suppress(OSError):
@@ -105,23 +108,38 @@ def test_a_unary_reply_that_is_not_taken_loses_its_buffer():
         assert not call.done()
 
 
-def test_half_sent_messages_cannot_fill_the_hosts_memory():
-    """They come to 480 MiB, and no handler sees any of them."""
+@contextlib.contextmanager
+def half_sent_messages(server, how_many):
+    """12 MiB of each arrives, and no handler sees any of them."""
     tensor = {"dtype": tensor_pb2.D_TYPE_INT8, "shape": [15 * MIB], "data": bytes(15 * MIB)}
     message = residents_pb2.PutTensorRequest(tensor=tensor).SerializeToString()
-    with (
-        Server("--buffer_limit=64MiB", "--log_level=error") as server,
-        server.connect() as client,
-        stalling_proxy(server, 12 * MIB) as (address, stalled),
-    ):
-        before, calls = server.peak_memory(), []
-        with contextlib.ExitStack() as channels:
-            for _ in range(40):
-                options = [("grpc.use_local_subchannel_pool", 1)]
-                channel = channels.enter_context(grpc.insecure_channel(address, options))
-                count = len(stalled)
-                calls.append(channel.unary_unary(SERVICE + "PutTensor").future(message, 100))
-                eventually(lambda count=count: len(stalled) > count or calls[-1].done())
+    with stalling_proxy(server, 12 * MIB) as (address, stalled), contextlib.ExitStack() as channels:
+        calls = []
+        for _ in range(how_many):
+            options = [("grpc.use_local_subchannel_pool", 1)]
+            channel = channels.enter_context(grpc.insecure_channel(address, options))
+            count = len(stalled)
+            calls.append(channel.unary_unary(SERVICE + "PutTensor").future(message, 100))
+            eventually(lambda count=count: len(stalled) > count or calls[-1].done())
+        yield
+
+
+def test_a_busy_server_whose_buffers_were_full_takes_the_next_connection():
+    with Server("--buffer_limit=64MiB", "--log_level=error") as server:
+        with server.connect() as client:
+            end = time.monotonic() + 2.5  # gRPC times its looks at memory by this pace of requests.
+            while time.monotonic() < end:
+                client.describe()
+        with half_sent_messages(server, 4):
+            pass
+        with server.connect(timeout=5) as client:
+            assert client.create("t", 1).shape == (1,)
+
+
+def test_half_sent_messages_cannot_fill_the_hosts_memory():
+    with Server("--buffer_limit=64MiB", "--log_level=error") as server, server.connect() as client:
+        before = server.peak_memory()
+        with half_sent_messages(server, 40):
             assert client.compute("lengths_to_offsets", {"lengths": np.array([2])}).output[1] == 2
         assert SANITIZED or server.peak_memory() - before < 96 * MIB
 

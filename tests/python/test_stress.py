@@ -37,7 +37,7 @@ def half_sent(channel, chance):
     chance.choice([call.cancel, lambda: messages.put(None), lambda: None])()
     code = call.code()
     messages.put(None)
-    return "TURNED_AWAY" if "failed to connect" in call.details() else code.name
+    return code.name
 
 
 def test_every_call_is_answered_rightly_or_refused_clearly_and_nothing_stays_reserved():
@@ -55,9 +55,9 @@ def test_every_call_is_answered_rightly_or_refused_clearly_and_nothing_stays_res
             try:
                 result = loss(hasty if kind == "hasty" else client, rows, LABELS - (kind == "bad"))
             except lossd.Error as error:
-                # gRPC resets streams and closes new connections while its buffers are full.
-                is_grpcs = error.reason == "RESOURCE_EXHAUSTED" or "failed to connect" in str(error)
-                return "OVERLOADED" if is_grpcs and "--buffer_limit" in str(error) else error.reason
+                # gRPC's own refusal, when the buffers for arriving messages are full.
+                is_reset = error.reason == "RESOURCE_EXHAUSTED" and "--buffer_limit" in str(error)
+                return "OVERLOADED" if is_reset else error.reason
             return "right" if result == expected[rows] else "wrong"
 
         def misbehave(seed):
@@ -82,7 +82,7 @@ def test_every_call_is_answered_rightly_or_refused_clearly_and_nothing_stays_res
             "good": {"right", "OVERLOADED"},
             "bad": {"INDEX_OUT_OF_RANGE", "OVERLOADED"},
             "hasty": {"right", "OVERLOADED", "DEADLINE_EXCEEDED"},
-            "half": {"CANCELLED", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "TURNED_AWAY"},
+            "half": {"CANCELLED", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"},
         }
         assert [(kind, how) for kind, how in seen if how not in allowed[kind]] == []
         assert {kind for kind, _ in seen} == set(allowed)

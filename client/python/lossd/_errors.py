@@ -13,8 +13,8 @@ from lossd.v1 import errors_pb2, tensor_pb2
 
 _TRANSPORT_FIXES = {
     grpc.StatusCode.UNAVAILABLE: (
-        "check that lossd is listening there, below its --max_connections and --buffer_limit, "
-        "and that both sides use TLS, with trusted certificates, or neither does."
+        "check that lossd is listening there, below its --max_connections, and that both "
+        "sides use TLS, with trusted certificates, or neither does."
     ),
     grpc.StatusCode.DEADLINE_EXCEEDED: "raise the client's timeout, or send less at once.",
     grpc.StatusCode.RESOURCE_EXHAUSTED: (

@@ -12,7 +12,7 @@ _PAUSES = (0.1, 0.1, 0.2, 0.4)
 # About 30 seconds, for which DNS may go on naming servers that have gone.
 _BALANCING_RETRIES = 64
 # Times as many tries, or about 12 seconds. A server closes new connections while it has
-# --max_connections, and for some seconds after its buffers were full. Nothing was sent on them.
+# --max_connections. Nothing was sent on them.
 _TURNED_AWAY_PATIENCE = 6
 _TURNED_AWAY = re.compile(
     "failed to connect.*(Socket closed|reset by peer|Broken pipe)"
