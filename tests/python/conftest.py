@@ -1,5 +1,6 @@
 import pytest
 
+import lossd
 from harness import (
     FIRST,
     GPUS,
@@ -44,7 +45,11 @@ def client(server):
         yield connected
     with server.connect() as cleaner:
         for resident in cleaner.list():
-            resident.delete()
+            try:
+                resident.delete()
+            except lossd.Error as error:
+                if error.reason != "TENSOR_NOT_FOUND":  # Its lease may have ended since.
+                    raise
         eventually(lambda: memory_used(cleaner) == 0)
 
 
