@@ -26,15 +26,17 @@ endif()
 add_library(lossd_runtime STATIC runtime/phase.cc)
 target_link_libraries(lossd_runtime PUBLIC lossd_devices)
 
+add_library(lossd_framework STATIC
+  framework/binding.cc framework/forms.cc framework/options.cc framework/program.cc)
+target_link_libraries(lossd_framework PUBLIC lossd_runtime)
+
 add_library(lossd_ops STATIC
   ops/batch_hard_triplet_loss.cc
   ops/binary_cross_entropy_with_logits.cc
-  ops/binding.cc
   ops/cross_entropy.cc
   ops/elementwise_loss.cc
   ops/embedding.cc
   ops/embedding_bag.cc
-  ops/forms.cc
   ops/head.cc
   ops/huber_loss.cc
   ops/initializers.cc
@@ -49,16 +51,14 @@ add_library(lossd_ops STATIC
   ops/loss.cc
   ops/mse_loss.cc
   ops/nll_loss.cc
-  ops/options.cc
-  ops/program.cc
   ops/registry.cc
   ops/triplet_margin_loss.cc)
-target_link_libraries(lossd_ops PUBLIC lossd_devices)
+target_link_libraries(lossd_ops PUBLIC lossd_framework)
 set_property(TARGET lossd_ops PROPERTY UNITY_BUILD OFF)  # Each op has an Emit of its own.
 
 add_library(lossd_store STATIC
   store/access.cc store/leases.cc store/memory_errors.cc store/store.cc)
-target_link_libraries(lossd_store PUBLIC lossd_devices)
+target_link_libraries(lossd_store PUBLIC lossd_runtime)
 
 add_library(lossd_training STATIC
   training/cadence.cc
@@ -69,7 +69,7 @@ add_library(lossd_training STATIC
   training/round.cc
   training/trainer.cc
   training/trainer_checkpoints.cc)
-target_link_libraries(lossd_training PUBLIC lossd_ops lossd_runtime lossd_store PRIVATE absl::time)
+target_link_libraries(lossd_training PUBLIC lossd_framework lossd_store PRIVATE absl::time)
 
 add_library(lossd_jobs STATIC jobs/job.cc jobs/jobs.cc)
 target_link_libraries(lossd_jobs PUBLIC lossd_training PRIVATE spdlog::spdlog)
@@ -102,7 +102,7 @@ add_library(lossd_engine STATIC
   engine/residents.cc
   engine/shared_tensors.cc
   engine/tensor_checks.cc)
-target_link_libraries(lossd_engine PUBLIC lossd_jobs)
+target_link_libraries(lossd_engine PUBLIC lossd_jobs lossd_ops)
 
 add_library(lossd_monitor STATIC monitor/http_port.cc monitor/logs.cc monitor/metrics.cc)
 target_link_libraries(lossd_monitor

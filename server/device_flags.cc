@@ -11,8 +11,8 @@
 #include "server/devices/cpu_device.h"
 #include "server/devices/cuda_device.h"
 #include "server/devices/self_test.h"
+#include "server/framework/options.h"
 #include "server/machine.h"
-#include "server/ops/options.h"
 
 ABSL_FLAG(
     std::string, devices, "",

@@ -7,7 +7,7 @@
 #include "absl/flags/reflection.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "server/ops/options.h"
+#include "server/framework/options.h"
 
 namespace lossd::server {
 

@@ -11,8 +11,8 @@
 #include "common/secrets.h"
 #include "common/text.h"
 #include "server/durations.h"
+#include "server/framework/options.h"
 #include "server/machine.h"
-#include "server/ops/options.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051",
           "HOST:PORT, where port 0 picks one, or unix:PATH.");

@@ -8,7 +8,7 @@
 #include "common/text.h"
 #include "server/engine/accumulation.h"
 #include "server/engine/tensor_checks.h"
-#include "server/ops/binding.h"
+#include "server/framework/binding.h"
 #include "server/ops/registry.h"
 
 namespace lossd::server {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "server/engine/request.h"
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 
 namespace lossd::server {
 

@@ -7,7 +7,7 @@
 #include "common/text.h"
 #include "server/engine/admission.h"
 #include "server/engine/tensor_checks.h"
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 #include "server/runtime/phase.h"
 
 namespace lossd::server {

@@ -16,7 +16,7 @@
 #include "absl/time/time.h"
 #include "common/macros.h"
 #include "common/text.h"
-#include "server/ops/options.h"
+#include "server/framework/options.h"
 
 namespace lossd::server {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 
 namespace lossd::server {
 

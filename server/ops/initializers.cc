@@ -2,8 +2,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/text.h"
+#include "server/framework/op.h"
 #include "server/ops/lookup.h"
-#include "server/ops/op.h"
 
 namespace lossd::server {
 namespace {

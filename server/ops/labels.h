@@ -3,7 +3,7 @@
 #ifndef LOSSD_SERVER_OPS_LABELS_H_
 #define LOSSD_SERVER_OPS_LABELS_H_
 
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 
 namespace lossd::server {
 

@@ -1,5 +1,5 @@
-#include "server/ops/forms.h"
-#include "server/ops/program.h"
+#include "server/framework/forms.h"
+#include "server/framework/program.h"
 #include "server/ops/registry.h"
 
 namespace lossd::server {

@@ -1,4 +1,4 @@
-#include "server/ops/forms.h"
+#include "server/framework/forms.h"
 #include "server/ops/head.h"
 #include "server/ops/loss.h"
 #include "server/ops/registry.h"

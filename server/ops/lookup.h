@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 
 namespace lossd::server {
 

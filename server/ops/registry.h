@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 
 namespace lossd::server {
 

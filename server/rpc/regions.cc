@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "server/engine/tensor_checks.h"
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 
 namespace lossd::server {
 

@@ -106,6 +106,17 @@ const int64_t* Gradient::row_numbers() const {
   return rows == nullptr ? nullptr : ElementsOf<int64_t>(rows) + 1;
 }
 
+std::vector<BufferPtr> BuffersOf(const Gradients& gradients) {
+  std::vector<BufferPtr> buffers;
+  for (const auto& [incarnation, terms] : gradients) {
+    for (const Gradient& term : terms) {
+      buffers.push_back(term.values);
+      if (term.rows != nullptr) buffers.push_back(term.rows);
+    }
+  }
+  return buffers;
+}
+
 Result<Gradient> MakeGradient(BufferPtr values, BufferPtr rows, const Shape& shape) {
   Gradient gradient = {std::move(values), std::move(rows), RowsOf(shape).count};
   if (gradient.rows == nullptr) return gradient;

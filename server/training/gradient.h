@@ -37,6 +37,8 @@ using Terms = std::vector<Gradient>;
 // By their parameters' incarnations.
 using Gradients = std::map<std::string, Terms>;
 
+std::vector<BufferPtr> BuffersOf(const Gradients& gradients);
+
 // From what a call wrote. `rows` may be null.
 Result<Gradient> MakeGradient(BufferPtr values, BufferPtr rows, const Shape& shape);
 

@@ -51,17 +51,6 @@ Violation GradientDropped() {
           .fix = "call zero_grad(), and run this step's backward passes again."};
 }
 
-std::vector<BufferPtr> BuffersOf(const Gradients& gradients) {
-  std::vector<BufferPtr> buffers;
-  for (const auto& [incarnation, terms] : gradients) {
-    for (const Gradient& term : terms) {
-      buffers.push_back(term.values);
-      if (term.rows != nullptr) buffers.push_back(term.rows);
-    }
-  }
-  return buffers;
-}
-
 void MarkResident(const Gradients& gradients) {
   for (const BufferPtr& buffer : BuffersOf(gradients)) buffer->reservation.MarkResident();
 }

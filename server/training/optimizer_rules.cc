@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "common/text.h"
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 #include "server/training/optimizers.h"
 
 namespace lossd::server {

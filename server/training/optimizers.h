@@ -3,7 +3,7 @@
 #ifndef LOSSD_SERVER_TRAINING_OPTIMIZERS_H_
 #define LOSSD_SERVER_TRAINING_OPTIMIZERS_H_
 
-#include "server/ops/options.h"
+#include "server/framework/options.h"
 #include "server/store/store.h"
 #include "server/training/gradient.h"
 

@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 #include "server/training/round.h"
 
 namespace lossd::server {

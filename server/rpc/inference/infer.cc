@@ -9,7 +9,7 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/engine/tensor_checks.h"
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/inference/models.h"
 #include "server/rpc/inference/tensors.h"

@@ -7,8 +7,8 @@
 #include "common/text.h"
 #include "kernels/primitives.h"
 #include "proto/convert.h"
-#include "server/ops/binding.h"
-#include "server/ops/program.h"
+#include "server/framework/binding.h"
+#include "server/framework/program.h"
 #include "server/ops/registry.h"
 #include "server/rpc/inference/tensors.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "inference/inference.pb.h"
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 
 namespace lossd::server {
 

@@ -1,5 +1,5 @@
-#ifndef LOSSD_SERVER_OPS_OPTIONS_H_
-#define LOSSD_SERVER_OPS_OPTIONS_H_
+#ifndef LOSSD_SERVER_FRAMEWORK_OPTIONS_H_
+#define LOSSD_SERVER_FRAMEWORK_OPTIONS_H_
 
 #include <limits>
 #include <string>
@@ -69,4 +69,4 @@ Violation BadOption(const std::string& name, const std::string& actual, const st
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_OPS_OPTIONS_H_
+#endif  // LOSSD_SERVER_FRAMEWORK_OPTIONS_H_

@@ -1,4 +1,4 @@
-#include "server/ops/options.h"
+#include "server/framework/options.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,10 +1,10 @@
-#ifndef LOSSD_SERVER_OPS_BINDING_H_
-#define LOSSD_SERVER_OPS_BINDING_H_
+#ifndef LOSSD_SERVER_FRAMEWORK_BINDING_H_
+#define LOSSD_SERVER_FRAMEWORK_BINDING_H_
 
 #include <string>
 #include <vector>
 
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 
 namespace lossd::server {
 
@@ -14,4 +14,4 @@ Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_OPS_BINDING_H_
+#endif  // LOSSD_SERVER_FRAMEWORK_BINDING_H_

@@ -1,9 +1,9 @@
-#ifndef LOSSD_SERVER_OPS_FORMS_H_
-#define LOSSD_SERVER_OPS_FORMS_H_
+#ifndef LOSSD_SERVER_FRAMEWORK_FORMS_H_
+#define LOSSD_SERVER_FRAMEWORK_FORMS_H_
 
 #include <vector>
 
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 
 namespace lossd::server {
 
@@ -22,4 +22,4 @@ void AdviseOnTransposedWeight(const std::string& input, const std::string& weigh
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_OPS_FORMS_H_
+#endif  // LOSSD_SERVER_FRAMEWORK_FORMS_H_

@@ -1,14 +1,14 @@
 // An op is declared once, as data. Its checks, its error text, Describe and docs/ops.md all come
 // from that declaration.
 
-#ifndef LOSSD_SERVER_OPS_OP_H_
-#define LOSSD_SERVER_OPS_OP_H_
+#ifndef LOSSD_SERVER_FRAMEWORK_OP_H_
+#define LOSSD_SERVER_FRAMEWORK_OP_H_
 
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "server/ops/options.h"
+#include "server/framework/options.h"
 
 namespace lossd::server {
 
@@ -107,4 +107,4 @@ struct Op {
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_OPS_OP_H_
+#endif  // LOSSD_SERVER_FRAMEWORK_OP_H_

@@ -1,9 +1,9 @@
-#include "server/ops/binding.h"
+#include "server/framework/binding.h"
 
 #include <algorithm>
 
 #include "common/text.h"
-#include "server/ops/forms.h"
+#include "server/framework/forms.h"
 
 namespace lossd::server {
 namespace {

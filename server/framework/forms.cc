@@ -1,4 +1,4 @@
-#include "server/ops/forms.h"
+#include "server/framework/forms.h"
 
 #include <algorithm>
 #include <map>

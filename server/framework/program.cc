@@ -1,4 +1,4 @@
-#include "server/ops/program.h"
+#include "server/framework/program.h"
 
 #include <algorithm>
 

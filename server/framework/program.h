@@ -1,5 +1,5 @@
-#ifndef LOSSD_SERVER_OPS_PROGRAM_H_
-#define LOSSD_SERVER_OPS_PROGRAM_H_
+#ifndef LOSSD_SERVER_FRAMEWORK_PROGRAM_H_
+#define LOSSD_SERVER_FRAMEWORK_PROGRAM_H_
 
 #include <functional>
 #include <map>
@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "server/devices/device.h"
-#include "server/ops/op.h"
+#include "server/framework/op.h"
 
 namespace lossd::server {
 
@@ -185,4 +185,4 @@ inline DType ResultType(DType dtype) { return dtype == DType::kFloat64 ? DType::
 
 }  // namespace lossd::server
 
-#endif  // LOSSD_SERVER_OPS_PROGRAM_H_
+#endif  // LOSSD_SERVER_FRAMEWORK_PROGRAM_H_
