@@ -142,6 +142,33 @@ KernelWorkload OverRows(const std::string& name, double most_traffic, RowFormula
   });
 }
 
+enum class HeadStep : uint8_t { kSummarize, kGradient };
+
+KernelWorkload OverBlock(const std::string& name, HeadFormula formula, HeadStep step) {
+  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) -> Kernel {
+    const int64_t rows = elements / kBlock;
+    const bool has_teacher = formula == HeadFormula::kKlDiv;
+    const HeadLoss loss = {.formula = formula,
+                           .rows = rows,
+                           .classes = kBlock,
+                           .targets = has_teacher ? nullptr : t.Below(kBlock, rows),
+                           .ignore_index = -100};
+    float* const student = t.Floats(elements);
+    float* const teacher = has_teacher ? t.Floats(elements) : nullptr;
+    if (step == HeadStep::kSummarize) {
+      return SummarizeBlock{.loss = loss,
+                            .logits = {student, teacher},
+                            .summaries = t.Floats(rows * SummaryFloats(formula))};
+    }
+    t.bytes += elements * int64_t{sizeof(float)};  // The gradient replaces the logits.
+    return BlockGradient{.loss = loss,
+                         .logits = {student, teacher},
+                         .wanted = {true},
+                         .normalizers = t.Floats(rows * NormalizerFloats(formula)),
+                         .upstream = {t.In(1)}};
+  });
+}
+
 KernelWorkload Gathering(const std::string& name, int64_t width) {
   return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) {
     return Gather{t.Rows(elements / width, width), t.Out(elements / width * width)};
@@ -290,6 +317,10 @@ std::vector<KernelWorkload> Helpers() {
            [](Tensors& t, GpuBackend&, int64_t n) {
              return MaskRows{t.In(n * 768), n, 768, t.Steps(n), -100, t.Floats(n * 768)};
            }),
+      over("Copied rows, 768 wide", 768,
+           [](Tensors& t, GpuBackend&, int64_t n) {
+             return CopyRows{t.In(n * 768), 768, n, 768, t.Out(n * 768), 768, t.Steps(n), -100};
+           }),
       over(
           "nll_loss", 64,
           [](Tensors& t, GpuBackend& gpu, int64_t n) {
@@ -361,6 +392,12 @@ std::vector<KernelWorkload> KernelWorkloads() {
            Softmax{.classes = 50'257, .smoothing = 0.1F, .weights = true}),
       Work("50,257 classes, probabilities and weights", 0,
            Softmax{.classes = 50'257, .probabilities = true, .weights = true}),
+      OverBlock("A block's summary, cross entropy", HeadFormula::kCrossEntropy,
+                HeadStep::kSummarize),
+      OverBlock("A block's gradient, cross entropy", HeadFormula::kCrossEntropy,
+                HeadStep::kGradient),
+      OverBlock("A block's summary, divergence", HeadFormula::kKlDiv, HeadStep::kSummarize),
+      OverBlock("A block's gradient, divergence", HeadFormula::kKlDiv, HeadStep::kGradient),
       Multiplying("Product, 512 rows, 768 deep", 512, 768),
       Multiplying("Product, 512 rows, 3,072 deep", 512, 3072),
       Multiplying("Product, 8 rows, 768 deep", 8, 768),

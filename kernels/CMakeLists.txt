@@ -5,6 +5,7 @@ add_library(lossd_reference STATIC
   reference/cross_entropy.cc
   reference/elementwise_loss.cc
   reference/generate.cc
+  reference/head_loss.cc
   reference/indices.cc
   reference/kernels.cc
   reference/lookup.cc
@@ -25,6 +26,7 @@ if(LOSSD_HAS_CUDA)
     cuda/distinct_rows.cu
     cuda/elementwise_loss.cu
     cuda/generate.cu
+    cuda/head_loss.cu
     cuda/indices.cu
     cuda/lookup.cu
     cuda/product.cu
@@ -57,10 +59,12 @@ target_link_libraries(lossd_kernels PUBLIC lossd_reference PRIVATE hwy::hwy)
 function(lossd_add_isa isa highway_target)
   add_library(lossd_kernels_${isa} OBJECT
     cpu/best_classes.cc
+    cpu/copy_rows.cc
     cpu/cross_entropy.cc
     cpu/cross_entropy_across_rows.cc
     cpu/elementwise_loss.cc
     cpu/generate.cc
+    cpu/head_loss.cc
     cpu/kernels.cc
     cpu/lookup.cc
     cpu/product.cc

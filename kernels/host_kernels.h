@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
 
 namespace lossd::kernels {
@@ -24,6 +25,9 @@ struct HostKernels {
   void (*cross_entropy)(const CrossEntropy&, Range rows, float* scratch);
   void (*best_classes)(const BestClasses&, Range rows);
   void (*row_loss)(const RowLoss&, Range rows);
+  void (*copy_rows)(const CopyRows&, Range rows);
+  void (*summarize_block)(const SummarizeBlock&, Range rows);
+  void (*block_gradient)(const BlockGradient&, Range rows);
   void (*elementwise_loss)(const ElementwiseLoss&, Range tiles);
   void (*product)(const Product&, Range rows, Range columns, float* scratch);
   void (*gather)(const Gather&, Range positions);
@@ -52,10 +56,14 @@ void Run(const TargetWeights& args, Range elements);
 void Run(const PickedLoss& args, Range rows);
 void Run(const HardestTriplets& args, Range rows);
 void Run(const MaskRows& args, Range rows);
+void Run(const MergeBlocks& args, Range rows);
+void Run(const NumberRows& args, Range sorted_positions);
 void Run(const OffsetsToBounds& args);
+void Run(const ResetBounds& args);
 void Run(const Scan& args);
 void Run(const SortByRow& args);
 void Run(const DistinctRows& args);
+void Run(const CountBelow& args);
 void Run(const SumTree& args);
 void Run(const Average& args);
 

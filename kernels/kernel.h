@@ -3,16 +3,18 @@
 
 #include <variant>
 
+#include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
 
 namespace lossd::kernels {
 
 // Any one primitive, with its arguments.
 using Kernel =
-    std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, Scan, SortByRow, TargetWeights,
-                 SumTiles, SumTree, Average, CrossEntropy, BestClasses, PickedLoss, RowLoss,
-                 HardestTriplets, MaskRows, ElementwiseLoss, Product, Gather, Bag, SegmentSum,
-                 DistinctRows, LookupDots, AddRows, Update>;
+    std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, ResetBounds, Scan, SortByRow,
+                 TargetWeights, SumTiles, SumTree, Average, CrossEntropy, BestClasses, PickedLoss,
+                 RowLoss, HardestTriplets, MaskRows, CopyRows, SummarizeBlock, MergeBlocks,
+                 BlockGradient, ElementwiseLoss, Product, Gather, Bag, SegmentSum, DistinctRows,
+                 NumberRows, CountBelow, LookupDots, AddRows, Update>;
 
 }  // namespace lossd::kernels
 

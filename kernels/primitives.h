@@ -17,6 +17,7 @@ inline constexpr int kNumericsVersion = 1;
 inline constexpr int kTile = 1024;     // Elements in a tile of a row sum.
 inline constexpr int kSumLanes = 128;  // Accumulators in a tile.
 inline constexpr int kSegment = 1024;  // The longest fma chain of a product.
+inline constexpr int kBlock = 4096;    // Classes that a softmax takes together.
 
 // What a `first_bad` slot holds until a check lowers it to the position of a bad element.
 inline constexpr int64_t kNoneBad = INT64_MAX;
@@ -76,7 +77,7 @@ struct Fill {
 
 enum class Distribution : uint8_t { kConstant, kUniform, kNormal };
 
-// out[i] = shift + scale * sample(seed, i), or just `shift` for a constant.
+// out[i] = shift + scale * sample(seed, first + i), or just `shift` for a constant.
 struct Generate {
   FloatsOut out;
   int64_t count = 0;
@@ -84,9 +85,11 @@ struct Generate {
   uint64_t seed = 0;
   float shift = 0;
   float scale = 1;
+  int64_t first = 0;  // A multiple of kTile.
 };
 
-// Copies indices as int64. Those outside [0, highest] are bad, except `ignored`.
+// Copies indices as int64. Those outside [0, highest] are bad, except `ignored`. A bad one is
+// stored as 0, so that kernels may run before the check is read.
 struct WidenIndices {
   IndicesIn in;
   int64_t count = 0;
@@ -94,7 +97,8 @@ struct WidenIndices {
   bool has_ignored = false;
   int64_t ignored = 0;
   int64_t* out = nullptr;
-  int64_t* first_bad = nullptr;
+  int64_t* first_bad = nullptr;  // Optional where no index can be bad.
+  int64_t shift = 0;             // Is added to each good index.
 };
 
 // Makes the `bags + 1` bounds of bags over `total` indices. Offsets must start at 0, never decrease
@@ -106,6 +110,15 @@ struct OffsetsToBounds {
   int64_t total = 0;
   int64_t* bounds = nullptr;
   int64_t* first_bad = nullptr;
+};
+
+// If a check of `bags + 1` bounds has failed, gives the last bag every index, so that kernels can
+// run before the check is read.
+struct ResetBounds {
+  const int64_t* first_bad = nullptr;
+  int64_t bags = 0;  // At least one.
+  int64_t total = 0;
+  int64_t* bounds = nullptr;
 };
 
 // Writes the `count + 1` running sums of `lengths`, from 0. A length is bad if it is negative or
@@ -202,7 +215,7 @@ struct PickedLoss {
 };
 
 // The formulas of kernels/math/row_losses.h.
-enum class RowFormula : uint8_t { kSoftmaxKl, kTriplet, kSquaredDistance };
+enum class RowFormula : uint8_t { kSoftmaxKl, kTriplet, kSquaredDistance, kSquaredLength };
 
 enum class Norm : uint8_t { kOne, kTwo, kInfinity };
 
@@ -214,7 +227,7 @@ struct TripletOptions {
   float least_square = 0;  // Of a distance in the 2-norm.
 };
 
-// A loss of the same row of two or three matrices, with its gradients. A gradient may be the memory
+// A loss of the same row of up to three matrices, with its gradients. A gradient may be the memory
 // of any input.
 struct RowLoss {
   static constexpr int kMostInputs = 3;
@@ -251,6 +264,18 @@ struct MaskRows {
   const int64_t* targets = nullptr;
   int64_t ignore_index = 0;
   float* out = nullptr;
+};
+
+// Copies rows that lie at any stride, with zeros for those whose target is ignored.
+struct CopyRows {
+  FloatsIn in;
+  int64_t in_stride = 0;
+  int64_t rows = 0;
+  int64_t width = 0;
+  FloatsOut out;
+  int64_t out_stride = 0;
+  const int64_t* targets = nullptr;  // Optional.
+  int64_t ignore_index = 0;
 };
 
 // The formulas of kernels/math/elementwise_losses.h.
@@ -333,6 +358,9 @@ struct Bag {
 
 // A table's gradient: for each row that was looked up, the sum over its positions, in order. Other
 // rows of `out` are left alone. Without a trace, each position is a bag of its own.
+//
+// Here and in DistinctRows, `order` may be a part of a longer sort, cut between rows. lookup.count
+// is then the part's length, and the rows of other positions are not read.
 struct SegmentSum {
   Lookup lookup;
   const int64_t* order = nullptr;  // From SortByRow.
@@ -352,6 +380,26 @@ struct DistinctRows {
   int64_t* slots = nullptr;        // [count + 1]: the rows that start before each sorted position.
   int64_t* rows = nullptr;
   int64_t* found = nullptr;  // How many `rows` there are.
+};
+
+// Gives each position the place of its row among the distinct rows: out[order[i]] = slots[i + 1] -
+// 1, or `padding_place` where its row is lookup.padding_row.
+struct NumberRows {
+  Lookup lookup;                   // Its table is not read.
+  const int64_t* order = nullptr;  // From SortByRow.
+  const int64_t* slots = nullptr;  // From DistinctRows, of the same lookup.
+  int64_t padding_place = 0;
+  int64_t* out = nullptr;
+};
+
+// Counts what a look-up has below `row`, by a binary search: out[0] positions, and
+// out[1] = slots[out[0]] distinct rows.
+struct CountBelow {
+  Lookup lookup;
+  const int64_t* order = nullptr;
+  const int64_t* slots = nullptr;
+  int64_t row = 0;
+  int64_t* out = nullptr;
 };
 
 // The gradient of per-sample weights: out[i] = table[rows[i]] . upstream[bag_of[i]].

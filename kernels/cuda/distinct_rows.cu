@@ -22,6 +22,12 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
+__global__ void __launch_bounds__(kBlockThreads) NumberPositions(const NumberRows args) {
+  ThreadLoop(args.lookup.count, [&](int64_t i) { NumberPosition(args, i); });
+}
+
+__global__ void __launch_bounds__(1) SearchRows(const CountBelow args) { SearchAndCount(args); }
+
 int64_t MarkBytes(const DistinctRows& args) { return CeilDiv(args.lookup.count, 8) * 8; }
 
 }  // namespace
@@ -40,6 +46,14 @@ cudaError_t Launch(const DistinctRows& args, const LaunchContext& context) {
   LOSSD_CUDA_TRY(
       Launch(Scan{{marks, DType::kUint8}, count, INT64_MAX, false, args.slots}, scan_context));
   return Start(ListSegments, ThreadForEach(count + 1, context), context, args, marks);
+}
+
+cudaError_t Launch(const NumberRows& args, const LaunchContext& context) {
+  return Start(NumberPositions, ThreadForEach(args.lookup.count, context), context, args);
+}
+
+cudaError_t Launch(const CountBelow& args, const LaunchContext& context) {
+  return Start(SearchRows, {1, 1}, context, args);
 }
 
 }  // namespace lossd::kernels::cuda

@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kBlockThreads) GenerateSamples(const Generate 
     const int64_t first = quad * kQuad;
     Four<float> samples;
     ForEachOfFour([&](int c) {
-      const Words<uint32_t> index = {static_cast<uint32_t>(first + c),
-                                     static_cast<uint32_t>(first >> 32)};
+      const Words<uint32_t> index = {static_cast<uint32_t>(args.first + first + c),
+                                     static_cast<uint32_t>((args.first + first) >> 32)};
       samples[c] = Sample<float>(args, index);
     });
     StoreQuad(args.out, QuadAt(first, args.count - first), samples);

@@ -8,8 +8,9 @@ namespace {
 __global__ void __launch_bounds__(kBlockThreads) CheckIndices(const WidenIndices args) {
   ThreadLoop(args.count, [&](int64_t i) {
     const int64_t index = Load(args.in, i);
-    if (!Allows(args, index)) LowerTo(args.first_bad, i);
-    args.out[i] = index;
+    const bool is_good = Allows(args, index);
+    if (!is_good) LowerTo(args.first_bad, i);
+    args.out[i] = is_good ? Shifted(args, index) : 0;
   });
 }
 
@@ -27,6 +28,11 @@ __global__ void __launch_bounds__(kBlockThreads) CheckOffsets(const OffsetsToBou
   });
 }
 
+__global__ void __launch_bounds__(kBlockThreads) ResetBadBounds(const ResetBounds args) {
+  if (*args.first_bad == kNoneBad) return;
+  ThreadLoop(args.bags + 1, [&](int64_t i) { args.bounds[i] = i == args.bags ? args.total : 0; });
+}
+
 }  // namespace
 
 cudaError_t Launch(const WidenIndices& args, const LaunchContext& context) {
@@ -35,6 +41,10 @@ cudaError_t Launch(const WidenIndices& args, const LaunchContext& context) {
 
 cudaError_t Launch(const OffsetsToBounds& args, const LaunchContext& context) {
   return Start(CheckOffsets, ThreadForEach(args.bags + 1, context), context, args);
+}
+
+cudaError_t Launch(const ResetBounds& args, const LaunchContext& context) {
+  return Start(ResetBadBounds, ThreadForEach(args.bags + 1, context), context, args);
 }
 
 }  // namespace lossd::kernels::cuda

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 
+#include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
 
 // Returns a CUDA call's code, unless that is success.
@@ -30,6 +31,7 @@ cudaError_t Launch(const Fill& args, const LaunchContext& context);
 cudaError_t Launch(const Generate& args, const LaunchContext& context);
 cudaError_t Launch(const WidenIndices& args, const LaunchContext& context);
 cudaError_t Launch(const OffsetsToBounds& args, const LaunchContext& context);
+cudaError_t Launch(const ResetBounds& args, const LaunchContext& context);
 cudaError_t Launch(const Scan& args, const LaunchContext& context);
 cudaError_t Launch(const SortByRow& args, const LaunchContext& context);
 cudaError_t Launch(const TargetWeights& args, const LaunchContext& context);
@@ -42,6 +44,10 @@ cudaError_t Launch(const PickedLoss& args, const LaunchContext& context);
 cudaError_t Launch(const RowLoss& args, const LaunchContext& context);
 cudaError_t Launch(const HardestTriplets& args, const LaunchContext& context);
 cudaError_t Launch(const MaskRows& args, const LaunchContext& context);
+cudaError_t Launch(const CopyRows& args, const LaunchContext& context);
+cudaError_t Launch(const SummarizeBlock& args, const LaunchContext& context);
+cudaError_t Launch(const MergeBlocks& args, const LaunchContext& context);
+cudaError_t Launch(const BlockGradient& args, const LaunchContext& context);
 cudaError_t Launch(const ElementwiseLoss& args, const LaunchContext& context);
 cudaError_t Launch(const Product& args, const LaunchContext& context);
 cudaError_t Launch(const Gather& args, const LaunchContext& context);
@@ -49,6 +55,8 @@ cudaError_t Launch(const Bag& args, const LaunchContext& context);
 cudaError_t Launch(const SegmentSum& args, const LaunchContext& context);
 cudaError_t Launch(const LookupDots& args, const LaunchContext& context);
 cudaError_t Launch(const DistinctRows& args, const LaunchContext& context);
+cudaError_t Launch(const NumberRows& args, const LaunchContext& context);
+cudaError_t Launch(const CountBelow& args, const LaunchContext& context);
 cudaError_t Launch(const AddRows& args, const LaunchContext& context);
 cudaError_t Launch(const Update& args, const LaunchContext& context);
 

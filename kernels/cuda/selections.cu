@@ -1,3 +1,4 @@
+#include "kernels/cuda/quad_grid.cuh"
 #include "kernels/cuda/row_sum.cuh"
 #include "kernels/math/selections.h"
 
@@ -24,6 +25,15 @@ __global__ void __launch_bounds__(kBlockThreads) CopyKeptRows(const MaskRows arg
       const Fetched fetched = Fetch(args.in, QuadAt(start, kept - column));
       StoreQuad({args.out}, QuadAt(start, args.width - column), Widen(args.in.type, fetched));
     }
+  });
+}
+
+__global__ void __launch_bounds__(kBlockThreads) CopyQuads(const CopyRows args) {
+  QuadLoop(args.rows, args.width, [&](int64_t row, int64_t column) {
+    const int64_t left = args.width - column;
+    const Fetched fetched =
+        Fetch(args.in, QuadAt(row * args.in_stride + column, IsKept(args, row) ? left : 0));
+    StoreQuad(args.out, QuadAt(row * args.out_stride + column, left), Widen(args.in.type, fetched));
   });
 }
 
@@ -59,6 +69,10 @@ cudaError_t Launch(const HardestTriplets& args, const LaunchContext& context) {
 
 cudaError_t Launch(const MaskRows& args, const LaunchContext& context) {
   return Start(CopyKeptRows, WarpForEach(args.rows, context), context, args);
+}
+
+cudaError_t Launch(const CopyRows& args, const LaunchContext& context) {
+  return Start(CopyQuads, ThreadForEachQuad(args.rows, args.width, context), context, args);
 }
 
 cudaError_t Launch(const BestClasses& args, const LaunchContext& context) {

@@ -53,6 +53,25 @@ LOSSD_INLINE int64_t OutputRow(const SegmentSum& args, int64_t i) {
   return args.slots != nullptr ? args.slots[i] : SortedRow(args, i);
 }
 
+LOSSD_INLINE void NumberPosition(const NumberRows& args, int64_t i) {
+  const bool is_padding = SortedRow(args, i) == args.lookup.padding_row;
+  args.out[args.order[i]] = is_padding ? args.padding_place : args.slots[i + 1] - 1;
+}
+
+LOSSD_INLINE void SearchAndCount(const CountBelow& args) {
+  int64_t low = 0;
+  for (int64_t high = args.lookup.count; low < high;) {
+    const int64_t middle = low + (high - low) / 2;
+    if (SortedRow(args, middle) < args.row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  args.out[0] = low;
+  args.out[1] = args.slots[low];
+}
+
 LOSSD_INLINE int64_t BagOf(const SegmentSum& args, int64_t position) {
   return args.trace.bag_of != nullptr ? args.trace.bag_of[position] : position;
 }

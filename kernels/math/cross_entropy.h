@@ -13,6 +13,7 @@
 #ifndef LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_
 #define LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_
 
+#include "kernels/math/exp_log.h"
 #include "kernels/math/masses.h"
 #include "kernels/primitives.h"
 
@@ -23,11 +24,13 @@ struct Smoothing {
   float spread;  // What every class gets.
 };
 
-LOSSD_INLINE Smoothing SmoothingOf(const CrossEntropy& args) {
+template <class Args>
+LOSSD_INLINE Smoothing SmoothingOf(const Args& args) {
   return {1.0F - args.smoothing, args.smoothing / static_cast<float>(args.classes)};
 }
 
-LOSSD_INLINE bool HasOneMass(const CrossEntropy& args) {
+template <class Args>
+LOSSD_INLINE bool HasOneMass(const Args& args) {
   return args.targets != nullptr && args.smoothing == 0.0F;
 }
 
@@ -36,6 +39,23 @@ template <class Args>
 LOSSD_INLINE int64_t RowStart(const Args& args, int64_t row) {
   if (args.inner == 1) return row * args.classes;
   return row / args.inner * args.classes * args.inner + row % args.inner;
+}
+
+// What a block subtracts from its logits. One that is all -inf then adds nothing to any sum of
+// exponentials, and not a NaN.
+LOSSD_INLINE float BaseOf(float block_maximum) {
+  return block_maximum == -kInfinity ? 0.0F : block_maximum;
+}
+
+// Turns a block's exponentials into the row's.
+LOSSD_INLINE float BlockFactor(float block_maximum, float maximum) {
+  return Exp(block_maximum - maximum);
+}
+
+// Turns a block's sum of shortfalls from its own maximum into that from the row's.
+LOSSD_INLINE float BlockShortfall(float shortfall, float mass, float block_maximum, float maximum) {
+  // An infinite mass, times a gap of 0, would be NaN.
+  return block_maximum == maximum ? shortfall : shortfall + Weigh(mass, maximum - block_maximum);
 }
 
 template <class V>

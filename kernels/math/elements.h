@@ -60,6 +60,10 @@ LOSSD_INLINE void Store(FloatsOut out, int64_t i, float value) {
   }
 }
 
+LOSSD_INLINE bool IsKept(const CopyRows& args, int64_t row) {
+  return args.targets == nullptr || args.targets[row] != args.ignore_index;
+}
+
 LOSSD_INLINE int64_t Load(IndicesIn in, int64_t i) {
   switch (in.type) {
     case DType::kInt32:

@@ -1,43 +1,29 @@
-// A formula for each RowLoss, written once over a backend's `Row`, which has:
-//
-//   Sums(terms...)    The row sum of each term.
-//   Maxima(terms...)  The largest value of each term that is not NaN, or -inf.
-//   Write(gradients)  Stores gradients(x) for each element, after it has read that element's x.
-//   Clear()           Stores zeros as the gradients, and reads nothing.
-//
-// A term takes x, which has an element of each input, in a lane type of the backend's choosing.
+// A formula for each RowLoss, written once over the `Row` of kernels/math/row.h.
 
 #ifndef LOSSD_KERNELS_MATH_ROW_LOSSES_H_
 #define LOSSD_KERNELS_MATH_ROW_LOSSES_H_
 
-#include <type_traits>
-
 #include "kernels/math/elements.h"
 #include "kernels/math/elementwise_losses.h"
+#include "kernels/math/row.h"
 
 namespace lossd::kernels {
 
-template <class V, int kCount>
-struct Several {
-  using Lane = V;
-
-  LOSSD_INLINE V& operator[](int i) { return values[i]; }
-  LOSSD_INLINE const V& operator[](int i) const { return values[i]; }
-
-  V values[kCount];
-};
-
-// The lane type of a term's argument.
-#define LOSSD_LANE_OF(x) typename std::remove_cvref_t<decltype(x)>::Lane
-
-LOSSD_INLINE int64_t InputStart(const RowLoss& args, int input, int64_t row) {
-  if (args.pairs_of == 0) return row * args.width;
-  return (input == 0 ? row / args.pairs_of : row % args.pairs_of) * args.width;
-}
-
-LOSSD_INLINE bool HasGradient(const RowLoss& args) {
-  return args.gradients[0].data != nullptr || args.gradients[1].data != nullptr ||
-         args.gradients[2].data != nullptr;
+LOSSD_INLINE RowOperands OperandsOf(const RowLoss& args, int64_t index) {
+  RowOperands row = {.width = args.width,
+                     .start = index * args.width,
+                     .is_read = args.mask == nullptr || args.mask[index] != 0};
+  LOSSD_UNROLL
+  for (int n = 0; n < RowLoss::kMostInputs; ++n) {
+    row.inputs[n] = args.inputs[n];
+    row.input_starts[n] = row.start;
+    row.gradients[n] = args.gradients[n];
+  }
+  if (args.pairs_of != 0) {
+    row.input_starts[0] = index / args.pairs_of * args.width;
+    row.input_starts[1] = row.input_starts[2] = index % args.pairs_of * args.width;
+  }
+  return row;
 }
 
 // KL(teacher || student) of the softmaxes of the student's logits and the teacher's. With a and b
@@ -178,6 +164,16 @@ struct SquaredDistance {
   }
 };
 
+// It has no gradient.
+struct SquaredLength {
+  static constexpr int kInputs = 1;
+
+  template <class Row>
+  static LOSSD_INLINE float Evaluate(const RowLoss& /*args*/, Row& row, float /*upstream*/) {
+    return row.Sums([](const auto& x) LOSSD_LOOP_BODY { return x[0] * x[0]; })[0];
+  }
+};
+
 // Returns the loss of the row at `index`, and writes its gradients.
 template <class Formula, class Row>
 LOSSD_INLINE float EvaluateRow(const RowLoss& args, int64_t index, Row& row) {
@@ -198,6 +194,8 @@ LOSSD_INLINE void WithFormula(RowFormula formula, Visitor visit) {
       return visit(Triplet{});
     case RowFormula::kSquaredDistance:
       return visit(SquaredDistance{});
+    case RowFormula::kSquaredLength:
+      return visit(SquaredLength{});
   }
 }
 

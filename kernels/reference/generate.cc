@@ -22,8 +22,10 @@ void Run(const Fill& args, Range elements) {
 
 void reference::RunGenerate(const Generate& args, Range tiles) {
   for (int64_t i = tiles.begin * kTile; i < Least(args.count, tiles.end * kTile); ++i) {
-    const Words<uint32_t> index = {static_cast<uint32_t>(i), static_cast<uint32_t>(i >> 32)};
-    Store(args.out, i, Sample<float>(args, index));
+    const int64_t index = args.first + i;
+    const Words<uint32_t> words = {static_cast<uint32_t>(index),
+                                   static_cast<uint32_t>(index >> 32)};
+    Store(args.out, i, Sample<float>(args, words));
   }
 }
 

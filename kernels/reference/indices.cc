@@ -1,10 +1,12 @@
 #include "kernels/math/indices.h"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 #include <utility>
 
 #include "kernels/host_kernels.h"
+#include "kernels/math/bags.h"
 #include "kernels/math/elements.h"
 
 namespace lossd::kernels {
@@ -21,8 +23,10 @@ void Run(const WidenIndices& args, Range elements) {
   const auto widen = [&](IndicesIn in) LOSSD_LOOP_BODY {
     for (int64_t i = elements.begin; i < elements.end; ++i) {
       const int64_t index = Load(in, i);
-      if (!Allows(local, index)) return RecordBad(local.first_bad, i);
-      local.out[i] = index;
+      const bool is_good = Allows(local, index);
+      if (!is_good) [[unlikely]]
+        RecordBad(local.first_bad, i);
+      local.out[i] = is_good ? Shifted(local, index) : 0;
     }
   };
   // The usual type gets a loop of its own, with no dispatch inside.
@@ -37,6 +41,12 @@ void Run(const OffsetsToBounds& args) {
     if (!Allows(args, i, offset, previous)) return RecordBad(args.first_bad, i);
     args.bounds[i] = previous = offset;
   }
+}
+
+void Run(const ResetBounds& args) {
+  if (*args.first_bad == kNoneBad) return;
+  std::fill_n(args.bounds, args.bags, 0);
+  args.bounds[args.bags] = args.total;
 }
 
 void Run(const Scan& args) {
@@ -72,5 +82,11 @@ void Run(const SortByRow& args) {
     std::swap(from, to);
   }
 }
+
+void Run(const NumberRows& args, Range sorted_positions) {
+  for (int64_t i = sorted_positions.begin; i < sorted_positions.end; ++i) NumberPosition(args, i);
+}
+
+void Run(const CountBelow& args) { SearchAndCount(args); }
 
 }  // namespace lossd::kernels

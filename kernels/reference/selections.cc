@@ -23,6 +23,16 @@ void Run(const MaskRows& args, Range rows) {
   }
 }
 
+void reference::RunCopyRows(const CopyRows& args, Range rows) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const bool is_kept = IsKept(args, row);
+    for (int64_t i = 0; i < args.width; ++i) {
+      Store(args.out, row * args.out_stride + i,
+            is_kept ? Load(args.in, row * args.in_stride + i) : 0.0F);
+    }
+  }
+}
+
 void reference::RunBestClasses(const BestClasses& args, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const float* const logits = args.logits + row * args.classes;

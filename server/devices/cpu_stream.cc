@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/math/head_losses.h"
 #include "kernels/math/lane.h"
 
 namespace lossd::server {
@@ -74,9 +75,11 @@ class Launcher {
   void operator()(const kernels::WidenIndices& args) { Over(kernels::Run, args, args.count, 2); }
   void operator()(const kernels::TargetWeights& args) { Over(kernels::Run, args, args.count, 1); }
   void operator()(const kernels::OffsetsToBounds& args) { kernels::Run(args); }
+  void operator()(const kernels::ResetBounds& args) { kernels::Run(args); }
   void operator()(const kernels::Scan& args) { kernels::Run(args); }
   void operator()(const kernels::SortByRow& args) { kernels::Run(args); }
   void operator()(const kernels::DistinctRows& args) { kernels::Run(args); }
+  void operator()(const kernels::CountBelow& args) { kernels::Run(args); }
   void operator()(const kernels::SumTree& args) { kernels::Run(args); }
   void operator()(const kernels::Average& args) { kernels::Run(args); }
   void operator()(const kernels::Generate& args) { OverTiles(kernels_.generate, args); }
@@ -102,6 +105,12 @@ class Launcher {
   void operator()(const kernels::MaskRows& args) {
     Over(kernels::Run, args, args.rows, args.width);
   }
+  void operator()(const kernels::CopyRows& args) {
+    Over(kernels_.copy_rows, args, args.rows, args.width);
+  }
+  void operator()(const kernels::NumberRows& args) {
+    Over(kernels::Run, args, args.lookup.count, 4);
+  }
   void operator()(const kernels::AddRows& args) {
     Over(kernels_.add_rows, args, args.count, args.width);
   }
@@ -113,6 +122,15 @@ class Launcher {
   }
   void operator()(const kernels::RowLoss& args) {
     Over(kernels_.row_loss, args, args.rows, args.width + kRowOverhead);
+  }
+
+  void operator()(const kernels::SummarizeBlock& args) {
+    OverBlock(kernels_.summarize_block, args);
+  }
+  void operator()(const kernels::BlockGradient& args) { OverBlock(kernels_.block_gradient, args); }
+  void operator()(const kernels::MergeBlocks& args) {
+    Over(kernels::Run, args, args.loss.rows,
+         (args.loss.classes / kernels::kBlock + 1) * kRowOverhead);
   }
 
   void operator()(const kernels::CrossEntropy& args) {
@@ -150,6 +168,11 @@ class Launcher {
   template <class Args>
   void OverPositions(RangeKernel<Args> kernel, const Args& args) {
     Over(kernel, args, args.lookup.count, args.lookup.width);
+  }
+
+  template <class Args>
+  void OverBlock(RangeKernel<Args> kernel, const Args& args) {
+    Over(kernel, args, args.loss.rows, kernels::BlockWidth(args.loss, args.block) + kRowOverhead);
   }
 
   int ThreadsWithScratch(const Kernel& kernel) const {

@@ -1,5 +1,6 @@
 // IEEE arithmetic of the host, which this file must be compiled not to contract, with a GPU's NaN.
 
+#include <algorithm>
 #include <cmath>
 
 #include "tests/gpusim/lanewise.h"
@@ -61,6 +62,9 @@ void AddFloatInstructions(InstructionSet& set) {
   set["cvt.rn.f32.s32"] = Lanewise([](int32_t a) { return static_cast<float>(a); });
   set["cvt.rn.f32.u32"] = Lanewise([](uint32_t a) { return static_cast<float>(a); });
   set["cvt.rn.f32.s64"] = Lanewise([](int64_t a) { return static_cast<float>(a); });
+  set["cvt.rzi.s32.f32"] = Lanewise([](float a) {
+    return std::isnan(a) ? 0 : static_cast<int32_t>(std::clamp<double>(a, INT32_MIN, INT32_MAX));
+  });
   set["cvt.rn.f16.f32"] = Lanewise([](float a) { return ToHalf(a); });
   set["cvt.f32.f16"] = Lanewise([](uint16_t a) { return FromHalf(a); });
   AddComparisons(set);

@@ -55,6 +55,34 @@ void Offsets(Case& c) {
                         c.Space<int64_t>(bags + 1, promise), c.Int64s({kNoneBad})});
 }
 
+// Whatever the checks find, later kernels get indices and bounds that they can use.
+void FailedChecks(Case& c) {
+  const int64_t count = c.Size(kMost);
+  const int64_t shift = c.OneOf<int64_t>({0, -4096, int64_t{1} << 40});
+  std::vector<int64_t> values = c.ValuesBelow(100, count);
+  const bool may_be_bad = Spoil(c, values, {-1, 100, INT64_MIN, INT64_MAX}) == Promise::kNothing;
+  const WidenIndices widen = {.in = c.Indices(values),
+                              .count = count,
+                              .highest = 99,
+                              .out = c.Space<int64_t>(count),
+                              .first_bad = may_be_bad ? c.Int64s({kNoneBad}) : nullptr,
+                              .shift = shift};
+  c.Run(widen);
+  for (int64_t& value : values) value = value >= 0 && value < 100 ? value + shift : 0;
+  c.Expect(c.Read(widen.out, count) == values, "good indices are shifted, and bad ones are 0");
+
+  const int64_t bags = 1 + c.Size(kMost);
+  std::vector<int64_t> bounds = c.ValuesBelow(1000, bags + 1);
+  const int64_t first_bad = c.OneOf<int64_t>({kNoneBad, 0, bags});
+  const ResetBounds reset = {c.Int64s({first_bad}), bags, 77, c.Int64s(bounds)};
+  c.Run(reset);
+  if (first_bad != kNoneBad) {
+    bounds.assign(bags, 0);
+    bounds.push_back(reset.total);
+  }
+  c.Expect(c.Read(reset.bounds, bags + 1) == bounds, "only bad bounds become one bag");
+}
+
 void Scans(Case& c) {
   const int64_t count = c.Size(kMost);
   std::vector<int64_t> lengths = c.ValuesBelow(c.OneOf<int64_t>({2, 100, int64_t{1} << 40}), count);
@@ -205,6 +233,7 @@ std::vector<Suite> BasicSuites() {
       {"samples", Samples, 60, 0x76dd558b0aacd1fd},
       {"index_checks", IndexChecks, 120, 0x185f982909c7d392},
       {"offsets", Offsets, 120, 0xed13dfc0e975651e},
+      {"failed_checks", FailedChecks, 90, 0x80d4511b62adcf58},
       {"scans", Scans, 150, 0xe8bcc497bd71beb8},
       {"sorts", Sorts, 90, 0xb0e8ceeeee6c713a},
       {"sums", Sums, 90, 0x980aa60b7d1e5484},

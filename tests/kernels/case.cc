@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <stdexcept>
 
 #include "kernels/math/elements.h"
 
@@ -74,11 +75,6 @@ IndicesIn Case::Indices(const std::vector<int64_t>& values) {
   }
 }
 
-int64_t* Case::Int64s(const std::vector<int64_t>& values) {
-  const auto bytes = std::as_bytes(std::span(values));
-  return static_cast<int64_t*>(Place({bytes.begin(), bytes.end()}, sizeof(int64_t)));
-}
-
 FloatsOut Case::Out(int64_t count) {
   if (OneIn(2)) return {Space<float>(count)};
   return {Space<uint16_t>(count), OneOf({DType::kBfloat16, DType::kFloat16})};
@@ -96,6 +92,10 @@ std::vector<int64_t> Case::Labels(int64_t classes, int64_t rows) {
     if (classes == 0 || OneIn(6)) label = kIgnored;
   }
   return labels;
+}
+
+void Case::Expect(bool holds, const std::string& claim) const {
+  if (!holds) throw std::runtime_error("Seed " + std::to_string(seed_) + " breaks: " + claim + ".");
 }
 
 void* Case::Place(Bytes contents, size_t alignment, Promise promise) {

@@ -1,7 +1,9 @@
 #ifndef LOSSD_TESTS_KERNELS_CASE_H_
 #define LOSSD_TESTS_KERNELS_CASE_H_
 
+#include <cstring>
 #include <random>
+#include <string>
 
 #include "tests/kernels/backend.h"
 
@@ -28,7 +30,7 @@ class Case {
   enum class Promise : uint8_t { kBits, kBitsButOfNans, kNothing };
 
   Case(uint64_t seed, Backend& backend)
-      : random_(seed), special_values_(seed % 3 == 0), backend_(backend) {}
+      : seed_(seed), random_(seed), special_values_(seed % 3 == 0), backend_(backend) {}
 
   int64_t Below(int64_t bound) { return static_cast<int64_t>(random_() % bound); }
   bool OneIn(int64_t count) { return Below(count) == 0; }
@@ -47,7 +49,13 @@ class Case {
 
   // In any type that holds the values.
   IndicesIn Indices(const std::vector<int64_t>& values);
-  int64_t* Int64s(const std::vector<int64_t>& values);
+  int64_t* Int64s(const std::vector<int64_t>& values) { return Copy(values); }
+
+  template <class T>
+  T* Copy(const std::vector<T>& values, Promise promise = Promise::kBits) {
+    const auto bytes = std::as_bytes(std::span(values));
+    return static_cast<T*>(Place({bytes.begin(), bytes.end()}, sizeof(T), promise));
+  }
 
   FloatsOut Out(int64_t count);
   template <class T>
@@ -63,6 +71,17 @@ class Case {
 
   void Run(const Kernel& kernel) { backend_.Run(kernel); }
 
+  template <class T>
+  std::vector<T> Read(const T* data, int64_t count) {
+    const Bytes bytes = backend_.Read(reinterpret_cast<const std::byte*>(data), count * sizeof(T));
+    std::vector<T> values(count);
+    if (count > 0) std::memcpy(values.data(), bytes.data(), bytes.size());
+    return values;
+  }
+
+  // For what a digest cannot tell. Throws if the claim does not hold.
+  void Expect(bool holds, const std::string& claim) const;
+
   // What was promised of each block, the arguments' too. It frees them.
   std::vector<Bytes> Finish();
 
@@ -76,6 +95,7 @@ class Case {
   void* FloatsOf(DType type, int64_t count, double lowest, double highest);
   void* Place(Bytes contents, size_t alignment, Promise promise = Promise::kBits);
 
+  const uint64_t seed_;
   std::mt19937_64 random_;
   const bool special_values_;
   Backend& backend_;

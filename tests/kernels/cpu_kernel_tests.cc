@@ -5,6 +5,7 @@
 
 #include <cinttypes>
 #include <cstdio>
+#include <exception>
 
 #include "common/digest.h"
 #include "tests/kernels/host_backend.h"
@@ -33,7 +34,7 @@ int Failures(const HostKernels& kernels) {
 }  // namespace
 }  // namespace lossd::kernels
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   int ran = 0;
   int failures = 0;
   for (const auto* const* form = lossd::kernels::SupportedKernels(); *form != nullptr; ++form) {
@@ -43,4 +44,7 @@ int main(int argc, char** argv) {
   }
   if (ran == 0) std::puts("This processor does not have that instruction set.");
   return ran > 0 && failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return EXIT_FAILURE;
 }

@@ -17,6 +17,15 @@ class Runner {
   void operator()(const MaskRows& args) { Run(args, {0, args.rows}); }
   void operator()(const BestClasses& args) { kernels_.best_classes(args, {0, args.rows}); }
   void operator()(const RowLoss& args) { kernels_.row_loss(args, {0, args.rows}); }
+  void operator()(const CopyRows& args) { kernels_.copy_rows(args, {0, args.rows}); }
+  void operator()(const SummarizeBlock& args) {
+    kernels_.summarize_block(args, {0, args.loss.rows});
+  }
+  void operator()(const MergeBlocks& args) { Run(args, {0, args.loss.rows}); }
+  void operator()(const BlockGradient& args) { kernels_.block_gradient(args, {0, args.loss.rows}); }
+  void operator()(const NumberRows& args) { Run(args, {0, args.lookup.count}); }
+  void operator()(const CountBelow& args) { Run(args); }
+  void operator()(const ResetBounds& args) { Run(args); }
   void operator()(const OffsetsToBounds& args) { Run(args); }
   void operator()(const Scan& args) { Run(args); }
   void operator()(const SortByRow& args) { Run(args); }
