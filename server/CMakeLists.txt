@@ -23,7 +23,7 @@ else()
   add_library(lossd_gpus ALIAS lossd_no_cuda)
 endif()
 
-add_library(lossd_runtime STATIC runtime/phase.cc)
+add_library(lossd_runtime STATIC runtime/phase.cc runtime/timers.cc)
 target_link_libraries(lossd_runtime PUBLIC lossd_devices)
 
 add_library(lossd_framework STATIC

@@ -93,7 +93,8 @@ Status Health(const Pools& pools) {
   return Ok{};
 }
 
-// A GPU that has hung would keep the process from ending, and so from being restarted.
+// A GPU that has hung would keep the process from ending, and so from being restarted. This is
+// no Timer, since another's callback may be stuck in freeing that GPU's memory.
 void ExitAfter(std::chrono::seconds wait) {
   std::thread([wait] {
     std::this_thread::sleep_for(wait);

@@ -24,6 +24,7 @@ add_executable(lossd_tests
   cpp/same_bits_test.cc
   cpp/shared_tensors_test.cc
   cpp/store_test.cc
+  cpp/timers_test.cc
   cpp/training_test.cc
   cpp/client_test.cc
   fuzz/property_test.cc)

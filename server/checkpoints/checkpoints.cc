@@ -11,10 +11,11 @@
 namespace lossd::server {
 
 Checkpoints::Checkpoints(const Pools& pools, Jobs& jobs, std::unique_ptr<DataDir> data_dir,
-                         std::function<void()> on_failure)
+                         std::chrono::milliseconds interval, std::function<void()> on_failure)
     : pools_(pools),
       jobs_(jobs),
       data_dir_(std::move(data_dir)),
+      interval_(interval),
       on_failure_(std::move(on_failure)) {}
 
 Result<std::unique_ptr<Checkpoints>> Checkpoints::Open(const Pools& pools, Jobs& jobs,
@@ -22,13 +23,9 @@ Result<std::unique_ptr<Checkpoints>> Checkpoints::Open(const Pools& pools, Jobs&
                                                        std::chrono::milliseconds interval,
                                                        std::function<void()> on_failure) {
   std::unique_ptr<Checkpoints> opened(
-      new Checkpoints(pools, jobs, std::move(data_dir), std::move(on_failure)));
+      new Checkpoints(pools, jobs, std::move(data_dir), interval, std::move(on_failure)));
   LOSSD_RETURN_IF_ERROR(opened->StartJobs());
-  if (interval.count() > 0) {
-    opened->timer_ = std::jthread([self = opened.get(), interval](const std::stop_token& stop) {
-      self->Tick(stop, interval);
-    });
-  }
+  if (interval.count() > 0) opened->timer_.RunBy(Timer::Clock::now() + interval);
   return opened;
 }
 
@@ -152,20 +149,19 @@ void Checkpoints::Work(Lane& lane) {
   if (lane.checkpoints.RemembersNothing()) lanes_.erase(std::string(lane.checkpoints.job().name()));
 }
 
-void Checkpoints::Tick(const std::stop_token& stop, std::chrono::milliseconds interval) {
-  std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); })) {
-    for (const JobPtr& job : jobs_.All()) {
-      if (job->store().IsEmpty() && !lanes_.contains(job->name())) continue;
-      Lane& lane = LaneOf(job);
-      lane.is_due = true;
-      Wake(lane);
-    }
+void Checkpoints::Tick() {
+  const std::lock_guard lock(mutex_);
+  if (!is_timed_) return;
+  for (const JobPtr& job : jobs_.All()) {
+    if (job->store().IsEmpty() && !lanes_.contains(job->name())) continue;
+    Lane& lane = LaneOf(job);
+    lane.is_due = true;
+    Wake(lane);
   }
+  timer_.RunBy(Timer::Clock::now() + interval_);
 }
 
 void Checkpoints::StopTimer() {
-  timer_ = {};
   const std::lock_guard lock(mutex_);
   is_timed_ = false;
   for (auto& [name, lane] : lanes_) lane.timed_wait.request_stop();

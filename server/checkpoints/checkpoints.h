@@ -1,13 +1,12 @@
 #ifndef LOSSD_SERVER_CHECKPOINTS_CHECKPOINTS_H_
 #define LOSSD_SERVER_CHECKPOINTS_CHECKPOINTS_H_
 
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <future>
-#include <thread>
 
 #include "server/checkpoints/job_checkpoints.h"
+#include "server/runtime/timers.h"
 
 namespace lossd::server {
 
@@ -56,7 +55,7 @@ class Checkpoints {
   };
 
   Checkpoints(const Pools& pools, Jobs& jobs, std::unique_ptr<DataDir> data_dir,
-              std::function<void()> on_failure);
+              std::chrono::milliseconds interval, std::function<void()> on_failure);
 
   Status StartJobs();
   void Submit(const JobPtr& job, Task task);
@@ -66,19 +65,19 @@ class Checkpoints {
   void Spawn(absl::AnyInvocable<void()> work);
 
   void Work(Lane& lane);
-  void Tick(const std::stop_token& stop, std::chrono::milliseconds interval);
+  void Tick();
   void StopTimer();
 
   const Pools& pools_;
   Jobs& jobs_;
   const std::unique_ptr<DataDir> data_dir_;
+  const std::chrono::milliseconds interval_;
   const std::function<void()> on_failure_;
   std::mutex mutex_;
-  std::condition_variable_any changed_;
   std::map<std::string, Lane> lanes_;
   std::vector<std::future<void>> threads_;
   bool is_timed_ = true;
-  std::jthread timer_;
+  Timer timer_{[this] { Tick(); }};
 };
 
 }  // namespace lossd::server

@@ -68,7 +68,7 @@ class Job {
   DeviceTimes times_;
   Store store_;
   Trainer trainer_;
-  Leases leases_;  // Last: its thread uses the others.
+  Leases leases_;  // Last: its timer uses the others.
 };
 
 // With a row for each device where any of `residents` has bytes.

@@ -6,16 +6,8 @@
 
 namespace lossd::server {
 
-StallWatch::StallWatch(Clock::duration timeout)
-    : timeout_(timeout), watcher_([this] { Watch(); }) {}
-
-StallWatch::~StallWatch() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  stopping_set_.notify_one();
-  watcher_.join();
+StallWatch::StallWatch(Clock::duration timeout) : timeout_(timeout) {
+  timer_.RunBy(Clock::now() + timeout_);
 }
 
 void StallWatch::Restart(Call& call) {
@@ -28,18 +20,14 @@ void StallWatch::Stop(Call& call) {
   deadlines_.erase(&call);
 }
 
-void StallWatch::Watch() {
-  std::unique_lock lock(mutex_);
-  while (!stopping_) {
+void StallWatch::CancelStalled() {
+  const std::lock_guard lock(mutex_);
+  // No deadline that is set from now on can come sooner, so Restart need not set the timer.
+  timer_.RunBy(Clock::now() + timeout_);
+  while (!deadlines_.empty()) {
     const auto first =
         std::ranges::min_element(deadlines_, {}, [](const auto& entry) { return entry.second; });
-    // No deadline that is set from now on can come before one timeout has passed.
-    const Clock::time_point next =
-        first == deadlines_.end() ? Clock::now() + timeout_ : first->second;
-    if (next > Clock::now() || first == deadlines_.end()) {
-      stopping_set_.wait_until(lock, next);
-      continue;
-    }
+    if (first->second > Clock::now()) return timer_.RunBy(first->second);
     Call& stalled = *deadlines_.extract(first).key();
     spdlog::warn("cancelling a stream from {}, which has stalled for --stall_timeout",
                  stalled.peer());

@@ -4,10 +4,10 @@
 #include <grpcpp/server_context.h>
 
 #include <chrono>
-#include <condition_variable>
 #include <map>
 #include <mutex>
-#include <thread>
+
+#include "server/runtime/timers.h"
 
 namespace lossd::server {
 
@@ -19,24 +19,19 @@ class StallWatch {
   using Call = grpc::CallbackServerContext;
 
   explicit StallWatch(Clock::duration timeout);
-  StallWatch(const StallWatch&) = delete;
-  StallWatch& operator=(const StallWatch&) = delete;
-  ~StallWatch();
 
   // Gives the client the timeout, from now. Stop before the call is done.
   void Restart(Call& call);
   void Stop(Call& call);
 
  private:
-  void Watch();
+  void CancelStalled();
 
   const Clock::duration timeout_;
   // Recursive, since a cancellation may run the call's own callbacks.
   std::recursive_mutex mutex_;
-  std::condition_variable_any stopping_set_;
   std::map<Call*, Clock::time_point> deadlines_;
-  bool stopping_ = false;
-  std::thread watcher_;
+  Timer timer_{[this] { CancelStalled(); }};
 };
 
 }  // namespace lossd::server

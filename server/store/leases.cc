@@ -34,34 +34,26 @@ std::map<std::string, Leases::Lease> Leases::All() const {
 
 void Leases::StartGrace(Lease& lease) {
   lease.expiry = Clock::now() + grace_;
-  has_changed_ = true;
-  changed_.notify_one();
-  if (!reaper_.joinable()) reaper_ = std::jthread(std::bind_front(&Leases::Expire, this));
+  timer_.RunBy(lease.expiry);
 }
 
-void Leases::Expire(const std::stop_token& stop) {
+void Leases::ExpireFirst() {
   constexpr auto kKept = std::chrono::hours(24);
   std::unique_lock lock(mutex_);
-  while (!stop.stop_requested()) {
-    const auto next =
-        std::ranges::min_element(leases_, {}, [](const auto& each) { return each.second.expiry; });
-    const Clock::time_point now = Clock::now();
-    const auto due = next == leases_.end() ? Clock::time_point::max() : next->second.expiry;
-    if (due > now) {
-      has_changed_ = false;
-      changed_.wait_until(lock, stop, std::min(due, now + kKept), [this] { return has_changed_; });
-      continue;
-    }
-    const std::string id = next->first;
-    const bool lapses = std::exchange(next->second.phase, Phase::kLapsed) != Phase::kLapsed;
-    next->second.expiry = now + kKept;
-    lock.unlock();
-    const bool is_kept = lapses && listener_.on_lapse(id);
-    if (!lapses) listener_.on_end(id);
-    lock.lock();
-    // Its client may have returned meanwhile.
-    if (!is_kept && next->second.phase == Phase::kLapsed) leases_.erase(next);
-  }
+  const auto first =
+      std::ranges::min_element(leases_, {}, [](const auto& each) { return each.second.expiry; });
+  if (first == leases_.end()) return;
+  auto& [id, lease] = *first;
+  timer_.RunBy(lease.expiry);  // If that has passed, the next lease's may have too.
+  if (lease.expiry > Clock::now()) return;
+  const bool lapses = std::exchange(lease.phase, Phase::kLapsed) != Phase::kLapsed;
+  lease.expiry = Clock::now() + kKept;
+  lock.unlock();
+  const bool is_kept = lapses && listener_.on_lapse(id);
+  if (!lapses) listener_.on_end(id);
+  lock.lock();
+  // Its client may have returned meanwhile.
+  if (!is_kept && lease.phase == Phase::kLapsed) leases_.erase(first);
 }
 
 }  // namespace lossd::server

@@ -2,12 +2,12 @@
 #define LOSSD_SERVER_STORE_LEASES_H_
 
 #include <chrono>
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <string>
-#include <thread>
+
+#include "server/runtime/timers.h"
 
 namespace lossd::server {
 
@@ -30,7 +30,7 @@ class Leases {
     Clock::time_point expiry;  // Of the phase, once there are no holders.
   };
 
-  // Both run on a thread of this object's, with no lock held.
+  // Both run as a Timer's callback, with no lock held.
   struct Listener {
     std::function<bool(const std::string&)> on_lapse;  // Returns whether anything is kept.
     std::function<void(const std::string&)> on_end;
@@ -50,15 +50,13 @@ class Leases {
 
  private:
   void StartGrace(Lease& lease);
-  void Expire(const std::stop_token& stop);
+  void ExpireFirst();
 
   const Clock::duration grace_;
   const Listener listener_;
   mutable std::mutex mutex_;
-  std::condition_variable_any changed_;
-  bool has_changed_ = false;
   std::map<std::string, Lease> leases_;
-  std::jthread reaper_;  // From the first grace period on.
+  Timer timer_{[this] { ExpireFirst(); }};
 };
 
 }  // namespace lossd::server

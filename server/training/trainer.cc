@@ -116,7 +116,6 @@ Trainer::Trainer(Store& store, DeviceTimes& times) : store_(store), times_(times
 Trainer::~Trainer() {
   store_.OnRemoval(nullptr);
   Close();
-  if (watcher_.joinable()) watcher_.join();
 }
 
 Result<Group*> Trainer::Find(const std::string& id) {
@@ -313,8 +312,7 @@ Group::Replies Trainer::Advance(const std::string& id) {
   } else if (closed_) {
     group.Dismiss(Error{{ShuttingDown()}});
   } else if (ranks_wait) {
-    if (!watcher_.joinable()) watcher_ = std::thread([this] { Watch(); });
-    rank_waits_.notify_one();
+    watch_.RunBy(Timer::Clock::now() + kWatchPeriod);
   }
   return std::exchange(replies_, {});
 }
@@ -357,32 +355,10 @@ void Trainer::RemoveClient(const std::string& lease) {
   AdvanceAll(std::move(lock));
 }
 
-void Trainer::Watch() {
-  Lock lock(mutex_);
-  while (!closed_) {
-    bool ranks_wait = false;
-    for (auto& [id, group] : groups_) ranks_wait |= group.Expire();
-    if (!replies_.empty()) {
-      Group::Replies replies = std::exchange(replies_, {});
-      lock.unlock();
-      Send(std::move(replies));
-      lock.lock();
-    } else if (ranks_wait) {
-      rank_waits_.wait_for(lock, kWatchPeriod);
-    } else {
-      rank_waits_.wait(lock);
-    }
-  }
-}
-
 void Trainer::Close() {
   Lock lock(mutex_);
   closed_ = true;
-  rank_waits_.notify_one();
-  for (auto& [id, group] : groups_) group.Dismiss(Error{{ShuttingDown()}});
-  Group::Replies replies = std::exchange(replies_, {});
-  lock.unlock();
-  Send(std::move(replies));
+  AdvanceAll(std::move(lock));
 }
 
 Result<GroupState> Trainer::StateOf(const Resident& parameter) {

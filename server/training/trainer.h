@@ -3,9 +3,9 @@
 
 #include <condition_variable>
 #include <deque>
-#include <thread>
 
 #include "server/devices/device_times.h"
+#include "server/runtime/timers.h"
 #include "server/training/cadence.h"
 #include "server/training/group.h"
 
@@ -113,7 +113,6 @@ class Trainer {
   Group::Replies Advance(const std::string& id);
   // Advances every group, and unlocks.
   void AdvanceAll(Lock lock);
-  void Watch();
 
   bool IsBetweenSteps(const std::string& lease) const;
   bool MayStep(const Group& group) const;
@@ -124,7 +123,6 @@ class Trainer {
   Store& store_;
   DeviceTimes& times_;
   std::mutex mutex_;
-  std::condition_variable rank_waits_;
   Group::Replies replies_;
   std::map<std::string, Group> groups_;
   std::map<std::string, Cadence> cadences_;  // By lease.
@@ -133,7 +131,8 @@ class Trainer {
   std::condition_variable stepped_;
   bool is_restoring_ = false;  // New groups are empty for a moment then.
   bool closed_ = false;
-  std::thread watcher_;  // From the first wait on.
+  // Runs while ranks wait, to find those that have left or waited too long.
+  Timer watch_{[this] { AdvanceAll(Lock(mutex_)); }};
 };
 
 }  // namespace lossd::server

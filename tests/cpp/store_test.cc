@@ -74,5 +74,21 @@ TEST(Leases, OutliveABreakShorterThanTheGrace) {
   EXPECT_EQ(ended, 0);
 }
 
+TEST(Leases, EachLapsesOnceUnlessItIsHeld) {
+  std::atomic<int> lapsed = 0;
+  Leases leases(std::chrono::milliseconds(1), {.on_lapse = [&](const std::string& id) {
+                  ++lapsed;
+                  return id == "kept";
+                }});
+  leases.Hold("held");
+  for (const char* id : {"held", "kept", "a", "b"}) leases.Touch(id);
+  EXPECT_TRUE(Eventually([&] { return leases.All().size() == 2; }));
+  EXPECT_TRUE(Eventually([&] { return lapsed == 3; }));
+  EXPECT_EQ(leases.All().at("kept").phase, Leases::Phase::kLapsed);
+  leases.Drop("held");
+  EXPECT_TRUE(Eventually([&] { return leases.All().size() == 1; }));
+  EXPECT_EQ(lapsed, 4);
+}
+
 }  // namespace
 }  // namespace lossd::server
