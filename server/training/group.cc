@@ -57,11 +57,18 @@ void MarkResident(const Gradients& gradients) {
 
 }  // namespace
 
-void Group::AddParameter(const Resident& resident) {
-  parameters_[resident.incarnation] = resident.name;
+void Group::Admit(StoredTensor& tensor) {
+  tensor.info.group = id_;
+  parameters_[tensor.info.incarnation] = tensor.info.name;
 }
 
-void Group::RemoveParameter(const Resident& resident) {
+void Group::Release(StoredTensor& tensor) {
+  tensor.info.group.clear();
+  tensor.optimizer = {};
+  Forget(tensor.info);
+}
+
+void Group::Forget(const Resident& resident) {
   parameters_.erase(resident.incarnation);
   for (Rank& rank : ranks_) {
     rank.gradients.erase(resident.incarnation);

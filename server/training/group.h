@@ -6,6 +6,7 @@
 #include <chrono>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "server/devices/cancellation.h"
@@ -50,17 +51,16 @@ struct Round {
   std::vector<Cancellation> waiters;  // Once all have left, it is not to begin.
 };
 
-// It does no work and takes no lock. What it has to tell waiting ranks goes to `replies`, for its
-// owner to call once that is safe.
+// It does no work, takes no lock and calls no waiter: its owner takes the replies after a change,
+// and calls them once that is safe.
 class Group {
  public:
   using Clock = std::chrono::steady_clock;
   using Replies = std::vector<absl::AnyInvocable<void()>>;
 
   // `job` is as a Claimant's.
-  Group(std::string id, const Optimizer& optimizer, int64_t steps, const void* job,
-        Replies& replies)
-      : id_(std::move(id)), optimizer_(optimizer), steps_(steps), job_(job), replies_(replies) {}
+  Group(std::string id, const Optimizer& optimizer, int64_t steps, const void* job)
+      : id_(std::move(id)), optimizer_(optimizer), steps_(steps), job_(job) {}
 
   const Optimizer& optimizer() const { return optimizer_; }
   int64_t steps() const { return steps_; }
@@ -69,8 +69,14 @@ class Group {
   bool in_round() const { return in_round_; }
   bool in_step() const { return in_step_; }
 
-  void AddParameter(const Resident& resident);
-  void RemoveParameter(const Resident& resident);
+  Replies TakeReplies() { return std::exchange(replies_, {}); }
+
+  // Only these change a resident's `info.group`, and `parameters()` with it. Each is the last act
+  // of a Store::Change.
+  void Admit(StoredTensor& tensor);
+  void Release(StoredTensor& tensor);
+  // For a parameter that has left the store.
+  void Forget(const Resident& resident);
 
   // Returns the rank's new epoch. `lease` is its client's, or empty.
   Result<int64_t> Join(int rank, int ranks, const std::string& lease,
@@ -151,7 +157,7 @@ class Group {
   const Optimizer& optimizer_;
   int64_t steps_;
   const void* const job_;
-  Replies& replies_;
+  Replies replies_;
   std::map<std::string, std::string> parameters_;
   std::vector<Rank> ranks_;
   Reservation records_;

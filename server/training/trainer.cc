@@ -24,6 +24,20 @@ void Send(Group::Replies replies) {
   for (auto& reply : replies) reply();
 }
 
+// Gives `done` the result of `change`, which has the named residents to itself.
+template <class T, class Change>
+void ChangeAlone(Store& store, std::vector<std::string> names, const Cancellation& cancellation,
+                 Change change, Trainer::Done<T> done) {
+  auto granted = [change = std::move(change),
+                  done = std::move(done)](Result<Access::Grant> grant) mutable {
+    if (!grant.ok()) return done(std::move(grant).error());
+    Result<T> result = change();
+    grant->reset();
+    done(std::move(result));
+  };
+  store.access().Acquire(Access::Mode::kChange, std::move(names), cancellation, std::move(granted));
+}
+
 Violation GroupLost() {
   return {.reason = reason::kStateLost,
           .arguments = {"ticket"},
@@ -126,23 +140,14 @@ Result<Group*> Trainer::Find(const std::string& id) {
 
 void Trainer::Join(JoinRequest request, const Cancellation& cancellation, Done<Ticket> done) {
   if (Status status = CheckJoin(request); !status.ok()) return done(std::move(status).error());
-  const std::vector<std::string> names = NamesIn(request.parameters);
-  store_.access().Acquire(Access::Mode::kChange, names, cancellation,
-                          [this, request = std::move(request),
-                           done = std::move(done)](Result<Access::Grant> grant) mutable {
-                            if (!grant.ok()) return done(std::move(grant).error());
-                            Lock lock(mutex_);
-                            Result<Ticket> ticket = JoinNow(request);
-                            Group::Replies replies = std::exchange(replies_, {});
-                            lock.unlock();
-                            grant->reset();
-                            Send(std::move(replies));
-                            done(std::move(ticket));
-                          });
+  std::vector<std::string> names = NamesIn(request.parameters);
+  auto join = [this, request = std::move(request)] { return JoinNow(request); };
+  ChangeAlone<Ticket>(store_, std::move(names), cancellation, std::move(join), std::move(done));
 }
 
 Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
   LOSSD_ASSIGN_OR_RETURN(const Optimizer* const optimizer, FindOptimizer(request.optimizer));
+  Lock lock(mutex_);
   std::vector<Resident> residents;
   std::string id;
   for (const ResidentRef& ref : request.parameters) {
@@ -164,11 +169,11 @@ Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
     id = resident.group;
   }
   if (id.empty()) id = store_.NewId();
-  Group& group = groups_.try_emplace(id, id, *optimizer, 0, &store_, replies_).first->second;
+  Group& group = groups_.try_emplace(id, id, *optimizer, 0, &store_).first->second;
   const Result<int64_t> epoch =
       group.Join(request.rank, request.ranks, request.lease, store_.bookkeeping());
   if (!epoch.ok()) {
-    if (group.parameters().empty() && !group.in_round()) groups_.erase(id);
+    AdvanceOne(id, std::move(lock));  // Ends the group, if it is new.
     return epoch.error();
   }
   std::erase(taken_, id);
@@ -176,42 +181,35 @@ Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
     store_.TouchLease(request.lease);
     cadences_[request.lease].Join(id);
   }
-  for (const Resident& resident : residents) {
-    const auto enter = [&](StoredTensor& tensor) -> Status {
-      tensor.info.group = id;
-      return Ok{};
-    };
-    // One that has just been deleted has left again.
-    if (store_.Change(resident.ref(), enter).ok()) group.AddParameter(resident);
-  }
-  return Ticket{id, group.steps(), request.rank, *epoch};
+  for (const Resident& resident : residents) Enrol(resident, group);
+  Ticket ticket = {id, group.steps(), request.rank, *epoch};
+  AdvanceOne(id, std::move(lock));
+  return ticket;
 }
 
-void Trainer::Change(const ResidentRef& ref, std::function<Status(StoredTensor&)> change,
-                     const Cancellation& cancellation, Done<Ok> done) {
-  store_.access().Acquire(Access::Mode::kChange, {ref.name}, cancellation,
-                          [this, ref, change = std::move(change),
-                           done = std::move(done)](Result<Access::Grant> grant) mutable {
-                            if (!grant.ok()) return done(std::move(grant).error());
-                            Resident before;
-                            const Result<StoredPtr> after =
-                                store_.Change(ref, [&](StoredTensor& tensor) {
-                                  before = tensor.info;
-                                  return change(tensor);
-                                });
-                            if (after.ok() && (*after)->info.group.empty()) Forget(before);
-                            grant->reset();
-                            done(after.ok() ? Status(Ok{}) : after.error());
-                          });
+void Trainer::Enrol(const Resident& resident, Group& group) {
+  std::ignore = store_.Change(resident.ref(), [&](StoredTensor& tensor) -> Status {
+    group.Admit(tensor);
+    return Ok{};
+  });
 }
 
 void Trainer::Leave(const ResidentRef& ref, const Cancellation& cancellation, Done<Ok> done) {
-  const auto leave = [](StoredTensor& tensor) -> Status {
-    tensor.info.group.clear();
-    tensor.optimizer = {};
+  const auto leave = [this, ref] { return LeaveNow(ref); };
+  ChangeAlone<Ok>(store_, {ref.name}, cancellation, leave, std::move(done));
+}
+
+Status Trainer::LeaveNow(const ResidentRef& ref) {
+  StoredTensor before;  // Its optimizer's state is freed after the lock is.
+  const auto release = [&](StoredTensor& tensor) -> Status {
+    before = tensor;
+    if (const Result<Group*> group = Find(tensor.info.group); group.ok()) (*group)->Release(tensor);
     return Ok{};
   };
-  Change(ref, leave, cancellation, std::move(done));
+  Lock lock(mutex_);
+  LOSSD_RETURN_IF_ERROR(store_.Change(ref, release));
+  AdvanceOne(before.info.group, std::move(lock));
+  return Ok{};
 }
 
 void Trainer::ResetState(const ResidentRef& ref, int64_t steps,
@@ -227,17 +225,17 @@ void Trainer::ResetState(const ResidentRef& ref, int64_t steps,
                   [&](const auto& entry) { return !kept.contains(entry.first); });
     return Ok{};
   };
-  Change(ref, reset, cancellation, std::move(done));
+  const auto change = [this, ref, reset]() -> Status {
+    LOSSD_RETURN_IF_ERROR(store_.Change(ref, reset));
+    return Ok{};
+  };
+  ChangeAlone<Ok>(store_, {ref.name}, cancellation, change, std::move(done));
 }
 
 void Trainer::Forget(const Resident& resident) {
   Lock lock(mutex_);
-  const Result<Group*> group = Find(resident.group);
-  if (!group.ok()) return;
-  (*group)->RemoveParameter(resident);
-  Group::Replies replies = Advance(resident.group);
-  lock.unlock();
-  Send(std::move(replies));
+  if (const Result<Group*> group = Find(resident.group); group.ok()) (*group)->Forget(resident);
+  AdvanceOne(resident.group, std::move(lock));
 }
 
 Result<Gradients> Trainer::GradientsOf(const Ticket& ticket) {
@@ -277,11 +275,9 @@ void Trainer::Arrive(const Ticket& ticket, const std::optional<Hyperparameters>&
     return Ok{};
   };
   const Status arrived = arrive();
-  Group::Replies replies = Advance(ticket.group);
   stepped_.notify_one();
-  lock.unlock();
+  AdvanceOne(ticket.group, std::move(lock));
   if (!arrived.ok()) waiter.answer(arrived.error());
-  Send(std::move(replies));
 }
 
 Group::Replies Trainer::Advance(const std::string& id) {
@@ -292,8 +288,9 @@ Group::Replies Trainer::Advance(const std::string& id) {
   if (group.parameters().empty() && !group.in_round() && !is_restoring_) {
     group.Dismiss(Error{{GroupLost()}});
     for (auto& [lease, cadence] : cadences_) cadence.Forget(id);
-    groups_.erase(found);
-  } else if (std::optional<Round> round = group.StartRound([&] { return MayStep(group); })) {
+    return groups_.extract(found).mapped().TakeReplies();
+  }
+  if (std::optional<Round> round = group.StartRound([&] { return MayStep(group); })) {
     auto finish = [this, &group](const Round& finished, Result<Outcome> outcome) {
       const Lock lock(mutex_);
       if (finished.step && outcome.ok()) {
@@ -306,15 +303,24 @@ Group::Replies Trainer::Advance(const std::string& id) {
       stepped_.notify_one();
       return Advance(finished.group);
     };
-    replies_.emplace_back([this, round = *std::move(round), finish]() mutable {
+    Group::Replies replies = group.TakeReplies();
+    replies.emplace_back([this, round = *std::move(round), finish]() mutable {
       RunRound(store_, times_, std::move(round), finish);
     });
-  } else if (closed_) {
+    return replies;
+  }
+  if (closed_) {
     group.Dismiss(Error{{ShuttingDown()}});
   } else if (ranks_wait) {
     watch_.RunBy(Timer::Clock::now() + kWatchPeriod);
   }
-  return std::exchange(replies_, {});
+  return group.TakeReplies();
+}
+
+void Trainer::AdvanceOne(const std::string& id, Lock lock) {
+  Group::Replies replies = Advance(id);
+  lock.unlock();
+  Send(std::move(replies));
 }
 
 void Trainer::AdvanceAll(Lock lock) {

@@ -105,13 +105,16 @@ class Trainer {
 
   Result<Group*> Find(const std::string& id);
   Result<Ticket> JoinNow(const JoinRequest& request);
-  void Change(const ResidentRef& ref, std::function<Status(StoredTensor&)> change,
-              const Cancellation& cancellation, Done<Ok> done);
+  Status LeaveNow(const ResidentRef& ref);
+  // Does nothing for a resident that has gone. It needs the lock.
+  void Enrol(const Resident& resident, Group& group);
   void Forget(const Resident& resident);
-  // Starts the group's next round if it is ready, or ends the group if it is empty. The result is
-  // to be called without the lock.
-  Group::Replies Advance(const std::string& id);
-  // Advances every group, and unlocks.
+
+  // Follows each change to a group that may answer a rank. It starts the next round if that is
+  // ready, or ends the group if it is empty. The result is to be called without the lock.
+  [[nodiscard]] Group::Replies Advance(const std::string& id);
+  // These advance, unlock, and call the replies.
+  void AdvanceOne(const std::string& id, Lock lock);
   void AdvanceAll(Lock lock);
 
   bool IsBetweenSteps(const std::string& lease) const;
@@ -123,7 +126,6 @@ class Trainer {
   Store& store_;
   DeviceTimes& times_;
   std::mutex mutex_;
-  Group::Replies replies_;
   std::map<std::string, Group> groups_;
   std::map<std::string, Cadence> cadences_;  // By lease.
   std::deque<std::string> taken_;            // Groups, oldest first, until they are joined again.

@@ -117,9 +117,10 @@ Status Trainer::Restore(std::vector<NewTensor> tensors,
   is_restoring_ = true;
   for (const auto& [key, state] : groups) {
     const std::string& id = ids[key] = store_.NewId();
-    groups_.try_emplace(id, id, *state.optimizer, state.steps, &store_, replies_);
+    groups_.try_emplace(id, id, *state.optimizer, state.steps, &store_);
   }
   lock.unlock();  // The store tells of the tensors that these replace.
+  // Each enters with its group's id, so that no call sees it frozen. Its group lists it below.
   for (NewTensor& tensor : tensors) {
     if (!tensor.group.empty()) tensor.group = ids.at(tensor.group);
   }
@@ -127,7 +128,7 @@ Status Trainer::Restore(std::vector<NewTensor> tensors,
   lock.lock();
   for (const StoredPtr& stored : inserted.ok() ? *inserted : std::vector<StoredPtr>{}) {
     const Result<Group*> group = Find(stored->info.group);
-    if (group.ok() && store_.Find(stored->info.ref()).ok()) (*group)->AddParameter(stored->info);
+    if (group.ok()) Enrol(stored->info, **group);
   }
   is_restoring_ = false;
   AdvanceAll(std::move(lock));
