@@ -14,6 +14,7 @@ import growth
 import heads
 import neighbours
 import scaling
+import shards
 import tables
 import wire
 from peers import REUSING_MEMORY, Peer, Peers
@@ -64,6 +65,7 @@ def main() -> None:
             part.run(args, peers, report)
     if on_cpu:
         scaling.run(args, report)
+        shards.run(args, report)
         growth.run(args, report)
         neighbours.run(args, report)
     if args.chart:

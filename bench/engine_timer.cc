@@ -66,9 +66,7 @@ Status SaveResults(const Engine& engine, const ComputeRequest& request, const st
   tensors.push_back(*results[0].output);
   TensorMap saved;
   for (const DeviceTensor& tensor : tensors) {
-    const BufferPtr& buffer = tensor.buffer;
-    LOSSD_ASSIGN_OR_RETURN(const SharedBytes data,
-                           buffer->device->Download(buffer, 0, buffer->size()));
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes data, tensor.memory.Download(0, tensor.memory.size()));
     saved[tensor.name] = {tensor.dtype, tensor.shape, data.bytes, data.owner};
   }
   return WriteSafetensors(path, saved);

@@ -57,6 +57,9 @@ v1::ResidentRef ToProto(const ResidentRef& ref) {
 }
 
 Resident FromProto(const v1::Resident& resident) {
+  std::vector<ResidentShard> shards;
+  for (const v1::Shard& shard : resident.shards())
+    shards.push_back({shard.device(), shard.start(), shard.stop()});
   return {.name = resident.name(),
           .incarnation = resident.incarnation(),
           .version = resident.version(),
@@ -68,7 +71,8 @@ Resident FromProto(const v1::Resident& resident) {
           .group = resident.group(),
           .revision = resident.revision(),
           .read_only = resident.read_only(),
-          .state_bytes = resident.state_bytes()};
+          .state_bytes = resident.state_bytes(),
+          .shards = std::move(shards)};
 }
 
 v1::Resident ToProto(const Resident& resident) {
@@ -85,6 +89,12 @@ v1::Resident ToProto(const Resident& resident) {
   proto.set_revision(resident.revision);
   proto.set_read_only(resident.read_only);
   proto.set_state_bytes(resident.state_bytes);
+  for (const ResidentShard& shard : resident.shards) {
+    v1::Shard& added = *proto.add_shards();
+    added.set_device(shard.device);
+    added.set_start(shard.start);
+    added.set_stop(shard.stop);
+  }
   return proto;
 }
 

@@ -23,7 +23,13 @@ else()
   add_library(lossd_gpus ALIAS lossd_no_cuda)
 endif()
 
-add_library(lossd_runtime STATIC runtime/phase.cc runtime/timers.cc)
+add_library(lossd_runtime STATIC
+  runtime/executor.cc
+  runtime/layout.cc
+  runtime/phase.cc
+  runtime/schedule.cc
+  runtime/tensor_memory.cc
+  runtime/timers.cc)
 target_link_libraries(lossd_runtime PUBLIC lossd_devices)
 
 add_library(lossd_framework STATIC
@@ -33,11 +39,13 @@ target_link_libraries(lossd_framework PUBLIC lossd_runtime)
 add_library(lossd_ops STATIC
   ops/batch_hard_triplet_loss.cc
   ops/binary_cross_entropy_with_logits.cc
+  ops/block_sum.cc
   ops/cross_entropy.cc
   ops/elementwise_loss.cc
   ops/embedding.cc
   ops/embedding_bag.cc
   ops/head.cc
+  ops/head_plan.cc
   ops/huber_loss.cc
   ops/initializers.cc
   ops/kl_div.cc
@@ -51,7 +59,9 @@ add_library(lossd_ops STATIC
   ops/loss.cc
   ops/mse_loss.cc
   ops/nll_loss.cc
+  ops/projection.cc
   ops/registry.cc
+  ops/table.cc
   ops/triplet_margin_loss.cc)
 target_link_libraries(lossd_ops PUBLIC lossd_framework)
 set_property(TARGET lossd_ops PROPERTY UNITY_BUILD OFF)  # Each op has an Emit of its own.
@@ -66,10 +76,13 @@ add_library(lossd_training STATIC
   training/group.cc
   training/optimizer_rules.cc
   training/optimizers.cc
+  training/parking.cc
   training/round.cc
   training/trainer.cc
   training/trainer_checkpoints.cc)
-target_link_libraries(lossd_training PUBLIC lossd_framework lossd_store PRIVATE absl::time)
+target_link_libraries(lossd_training
+  PUBLIC lossd_framework lossd_store
+  PRIVATE absl::time spdlog::spdlog)
 
 add_library(lossd_jobs STATIC jobs/job.cc jobs/jobs.cc)
 target_link_libraries(lossd_jobs PUBLIC lossd_training PRIVATE spdlog::spdlog)
@@ -100,6 +113,7 @@ add_library(lossd_engine STATIC
   engine/placement.cc
   engine/reading.cc
   engine/residents.cc
+  engine/sharding.cc
   engine/shared_tensors.cc
   engine/tensor_checks.cc)
 target_link_libraries(lossd_engine PUBLIC lossd_jobs lossd_ops)

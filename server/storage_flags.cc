@@ -18,7 +18,9 @@ ABSL_FLAG(absl::Duration, checkpoint_interval, absl::Minutes(10),
 ABSL_FLAG(std::vector<std::string>, load, {},
           "Read-only residents: PATH or PATH:TENSOR, with commas between. A PATH is a safetensors "
           "file, or a Hugging Face model's folder or index.");
-ABSL_FLAG(std::string, load_pool, "", "A pool to replicate the tensors of --load over.");
+ABSL_FLAG(std::string, load_pool, "",
+          "A pool to replicate the tensors of --load over. One that fits on no device is sharded "
+          "over it.");
 ABSL_FLAG(absl::Duration, lease_grace, absl::Seconds(10),
           "How long gradients, and unnamed tensors that are not trained, outlive their client's "
           "connection.");

@@ -24,6 +24,7 @@ struct Flags {
   std::string out;
   bool markdown = false;
   bool force = false;
+  bool sharded = false;
 };
 
 struct Invocation {
@@ -49,6 +50,7 @@ Status RunCreate(const Invocation& invocation);
 Status RunGet(const Invocation& invocation);
 Status RunMove(const Invocation& invocation);
 Status RunReplicate(const Invocation& invocation);
+Status RunShard(const Invocation& invocation);
 Status RunDelete(const Invocation& invocation);
 Status RunSave(const Invocation& invocation);
 Status RunCheckpoints(const Invocation& invocation);

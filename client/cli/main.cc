@@ -29,6 +29,7 @@ ABSL_FLAG(std::string, job, "",
 ABSL_FLAG(std::string, pool, "", "Pins the request to a pool.");
 ABSL_FLAG(absl::Duration, timeout, absl::InfiniteDuration(), "For each request, such as 30s.");
 ABSL_FLAG(std::string, device, "", "put, create, compute: the device, such as cpu:1.");
+ABSL_FLAG(bool, sharded, false, "put, create: cut the rows over the pool's devices.");
 ABSL_FLAG(std::string, origin, "", "put, create, --keep: text that errors quote for the tensor.");
 ABSL_FLAG(bool, replace, false, "put, create, --keep: take the name from a tensor that has it.");
 ABSL_FLAG(std::string, dtype, "float32", "create: the type of the elements.");
@@ -55,7 +56,7 @@ struct Command {
   const char* summary;
 };
 
-constexpr std::array<Command, 17> kCommands = {{
+constexpr std::array<Command, 18> kCommands = {{
     {"status", "", 0, 0, RunStatus, "Show the devices, their memory, and the pools."},
     {"top", "", 0, 0, RunTop, "Show each job's memory, time and clients."},
     {"drop", "JOB", 1, 1, RunDrop, "Delete a job's residents and state."},
@@ -66,6 +67,7 @@ constexpr std::array<Command, 17> kCommands = {{
     {"get", "NAME [FILE]", 1, 2, RunGet, "Show one, or download it."},
     {"move", "NAME DEVICE", 2, 2, RunMove, "Move one."},
     {"replicate", "NAME [POOL]", 1, 2, RunReplicate, "Copy one to each device of a pool."},
+    {"shard", "NAME [POOL]", 1, 2, RunShard, "Cut one's rows over the devices of a pool."},
     {"delete", "NAME", 1, 1, RunDelete, "Delete one."},
     {"save", "[NAME]", 0, 1, RunSave, "Save a checkpoint."},
     {"checkpoints", "", 0, 0, RunCheckpoints, "List the checkpoints, oldest first."},
@@ -103,7 +105,8 @@ Flags ReadFlags() {
           .on_mismatch = absl::GetFlag(FLAGS_on_mismatch),
           .out = absl::GetFlag(FLAGS_out),
           .markdown = absl::GetFlag(FLAGS_markdown),
-          .force = absl::GetFlag(FLAGS_force)};
+          .force = absl::GetFlag(FLAGS_force),
+          .sharded = absl::GetFlag(FLAGS_sharded)};
 }
 
 Result<std::optional<Tls>> TlsFromFlags() {

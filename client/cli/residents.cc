@@ -1,5 +1,6 @@
 // The commands on resident tensors.
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/output.h"
@@ -10,13 +11,21 @@
 namespace lossd::cli {
 namespace {
 
+// Each shard's with its rows, as in cpu:0[0:4096].
+std::string DevicesOf(const Resident& resident) {
+  if (resident.shards.empty()) return absl::StrJoin(resident.devices, ",");
+  return absl::StrJoin(resident.shards, ",", [](std::string* out, const ResidentShard& shard) {
+    absl::StrAppend(out, shard.device, "[", shard.start, ":", shard.stop, "]");
+  });
+}
+
 void PrintResidents(const std::vector<Resident>& residents) {
   Table table = {{"NAME", "TYPE", "SIZE", "STATE", "DEVICES", "ORIGIN"}};
   for (const Resident& resident : residents) {
     table.push_back({resident.name, FormatType(resident.dtype, resident.shape),
                      FormatBytes(ByteCount(resident.dtype, resident.shape)),
                      resident.group.empty() ? "-" : FormatBytes(resident.state_bytes),
-                     absl::StrJoin(resident.devices, ","), resident.origin});
+                     DevicesOf(resident), resident.origin});
   }
   PrintTable(table);
 }
@@ -45,7 +54,8 @@ Status RunList(const Invocation& invocation) {
 Status RunPut(const Invocation& invocation) {
   LOSSD_ASSIGN_OR_RETURN(const ResidentName name, NewName(invocation));
   LOSSD_ASSIGN_OR_RETURN(const Tensor tensor, LoadTensor(invocation.words[1]));
-  return Print(invocation.client.Put(name, tensor, invocation.flags.device));
+  return Print(
+      invocation.client.Put(name, tensor, invocation.flags.device, invocation.flags.sharded));
 }
 
 Status RunCreate(const Invocation& invocation) {
@@ -64,7 +74,7 @@ Status RunCreate(const Invocation& invocation) {
       return UsageError(Quote(words[i]) + " is not an option.", "write it like std=0.02.");
     initializer.options[option->first] = ParseValue(option->second);
   }
-  return Print(client.Create(name, *dtype, shape, initializer, flags.device));
+  return Print(client.Create(name, *dtype, shape, initializer, flags.device, flags.sharded));
 }
 
 Status RunGet(const Invocation& invocation) {
@@ -82,6 +92,10 @@ Status RunMove(const Invocation& invocation) {
 
 Status RunReplicate(const Invocation& invocation) {
   return Print(invocation.client.Replicate({invocation.words[0]}, OptionalWord(invocation, 1)));
+}
+
+Status RunShard(const Invocation& invocation) {
+  return Print(invocation.client.Shard({invocation.words[0]}, OptionalWord(invocation, 1)));
 }
 
 Status RunDelete(const Invocation& invocation) {

@@ -28,8 +28,9 @@ Effect EffectOn(const ResidentRef& ref) {
   return ref.incarnation.empty() ? Effect::kOnce : Effect::kRepeatable;
 }
 
-v1::Placement PlacementOf(const ClientOptions& options, const std::string& device) {
+v1::Placement PlacementOf(const ClientOptions& options, const std::string& device, bool sharded) {
   v1::Placement placement;
+  placement.set_sharded(sharded);
   placement.set_device(device);
   placement.set_default_device(options.default_device);
   placement.set_pool(options.pool);
@@ -39,13 +40,13 @@ v1::Placement PlacementOf(const ClientOptions& options, const std::string& devic
 }  // namespace
 
 Result<Resident> Client::Put(const ResidentName& name, const Tensor& tensor,
-                             const std::string& device) {
+                             const std::string& device, bool sharded) {
   const client::Connection& connection = state_->connection;
   const bool streamed = std::ssize(tensor.bytes) > client::kMaxUnaryBytes;
   v1::PutTensorStreamRequest message;
   v1::PutTensorRequest& request = *message.mutable_header();
   *request.mutable_naming() = client::Encode(name, state_->lease);
-  *request.mutable_placement() = PlacementOf(connection.options(), device);
+  *request.mutable_placement() = PlacementOf(connection.options(), device, sharded);
   std::vector<client::Bytes> pieces;
   LOSSD_RETURN_IF_ERROR(
       client::Encode("tensor", tensor, streamed ? &pieces : nullptr, *request.mutable_tensor()));
@@ -61,10 +62,11 @@ Result<Resident> Client::Put(const ResidentName& name, const Tensor& tensor,
 }
 
 Result<Resident> Client::Create(const ResidentName& name, DType dtype, const Shape& shape,
-                                const Initializer& initializer, const std::string& device) {
+                                const Initializer& initializer, const std::string& device,
+                                bool sharded) {
   v1::CreateTensorRequest request;
   *request.mutable_naming() = client::Encode(name, state_->lease);
-  *request.mutable_placement() = PlacementOf(state_->connection.options(), device);
+  *request.mutable_placement() = PlacementOf(state_->connection.options(), device, sharded);
   request.set_dtype(ToProto(dtype));
   Assign(request.mutable_shape(), shape);
   request.set_init(initializer.name);
@@ -104,6 +106,13 @@ Result<Resident> Client::Replicate(const ResidentRef& ref, const std::string& po
   auto request = About<v1::ReplicateTensorRequest>(ref);
   request.set_pool(pool.empty() ? state_->connection.options().pool : pool);
   return ResidentOf(state_->connection.Unary(&Stub::ReplicateTensor, request, EffectOn(ref)));
+}
+
+Result<Resident> Client::Shard(const ResidentRef& ref, const std::string& pool) {
+  auto request = About<v1::MoveTensorRequest>(ref);
+  request.set_sharded(true);
+  request.set_pool(pool.empty() ? state_->connection.options().pool : pool);
+  return ResidentOf(state_->connection.Unary(&Stub::MoveTensor, request, EffectOn(ref)));
 }
 
 Result<std::vector<Resident>> Client::List(const std::string& prefix) {

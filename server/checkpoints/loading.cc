@@ -15,22 +15,28 @@
 namespace lossd::server {
 namespace {
 
-Status Fill(NewTensor& tensor, const Tensor& values, const std::vector<Device*>& devices) {
+Status Fill(NewTensor& tensor, const Tensor& values, const Layout& layout) {
   if (values.shape.size() > kMaxRank) {
     return Violation{
         .reason = reason::kLimitExceeded,
         .message = absl::StrCat(Quote(tensor.naming.name), " has over ", kMaxRank, " axes."),
         .fix = "reshape it."};
   }
-  for (Device* device : devices) {
-    Result<BufferPtr> buffer = device->ReserveAndAllocate(std::ssize(values.bytes));
-    if (!buffer.ok())
-      return ForPart(std::move(buffer).error(), MemoryPart::kWeights, Quote(tensor.naming.name));
-    (*buffer)->reservation.MarkResident();
-    LOSSD_RETURN_IF_ERROR(UploadMapped(values.bytes, **buffer));
-    (tensor.buffer == nullptr ? tensor.buffer : tensor.copies.emplace_back()) = *std::move(buffer);
-  }
-  return Ok{};
+  Result<TensorMemory> memory = TensorMemory::AllocateToStay(layout, values.dtype, values.shape);
+  if (!memory.ok())
+    return ForPart(std::move(memory).error(), MemoryPart::kWeights, Quote(tensor.naming.name));
+  tensor.values = *std::move(memory);
+  for (const BufferPtr& buffer : tensor.values.buffers) buffer->reservation.MarkResident();
+  return UploadMapped(values.bytes, tensor.values);
+}
+
+Layout LayOutLoaded(const Tensor& values, const Pool* pool, Relocation& relocation) {
+  const Rows rows = RowsOf(values.shape);
+  if (pool == nullptr)
+    return relocation.PlaceWhole({}, rows.count,
+                                 [&](const Device*) { return std::ssize(values.bytes); });
+  return {pool->devices,
+          NeedsShards(pool->devices, rows.count, ByteCount(values.dtype, {{rows.width}}))};
 }
 
 // Turning FP8 into another type would leave out the scales, which are tensors of their own.
@@ -59,9 +65,7 @@ Status Load(const Pools& pools, Store& store, const std::string& source, const P
       return taken;
     }
     tensor.digest = Sha256OfMapped(values.bytes, FormatType(values.dtype, values.shape));
-    const auto needs = [&](const Device*) { return std::ssize(values.bytes); };
-    LOSSD_RETURN_IF_ERROR(
-        Fill(tensor, values, pool != nullptr ? pool->devices : relocation.DevicesFor({}, needs)));
+    LOSSD_RETURN_IF_ERROR(Fill(tensor, values, LayOutLoaded(values, pool, relocation)));
   }
   LOSSD_RETURN_IF_ERROR(store.Insert(std::move(loaded)));
   return Ok{};

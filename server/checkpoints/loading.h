@@ -8,7 +8,7 @@ namespace lossd::server {
 
 // Makes read-only residents of a model's tensors: all of them for "PATH", and one for
 // "PATH:TENSOR". PATH is a safetensors file, an index of shards, or a folder that has one of those.
-// With a `pool`, they are replicated over it. It takes time.
+// With a `pool`, they are replicated over it. One that fits on no device is sharded. It takes time.
 Status LoadReadOnly(const Pools& pools, Store& store, const std::string& source, const Pool* pool);
 
 }  // namespace lossd::server

@@ -37,7 +37,8 @@ Result<Manifest> Parse(const json& root) {
     if (!IsCount(manifest.groups[key].steps)) return Damage("a group's steps are no count");
   }
   std::set<std::string> names;
-  for (const Manifest::Entry& entry : manifest.residents) {
+  for (Manifest::Entry& entry : manifest.residents) {
+    entry.shards = root.at("residents").at(names.size()).value("shards", entry.shards);
     const bool has_group =
         entry.group.empty() ? entry.optimizer_state.empty() : manifest.groups.contains(entry.group);
     if (!has_group || !names.insert(entry.name).second || !IsCount(entry.version) ||
@@ -57,13 +58,18 @@ std::string FormatManifest(const Manifest& manifest) {
   json groups = json::object();
   for (const auto& [key, group] : manifest.groups)
     groups[key] = {{"optimizer", group.optimizer->name}, {"steps", group.steps}};
+  json residents = manifest.residents;
+  for (size_t i = 0; i < residents.size(); ++i) {
+    if (!manifest.residents[i].shards.empty())
+      residents[i]["shards"] = manifest.residents[i].shards;
+  }
   const json root = {{"format_version", kCheckpointFormat},
                      {"sha256", manifest.checksums},
                      {"groups", groups},
                      {"job", manifest.setting.job},
                      {"number", manifest.setting.number},
                      {"pools", manifest.setting.pools},
-                     {"residents", manifest.residents}};
+                     {"residents", residents}};
   return root.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
 }
 

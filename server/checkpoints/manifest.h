@@ -27,14 +27,15 @@ struct Manifest {
 
   struct Entry {
     std::string name;
-    std::string key;  // In the file of residents.
-    std::vector<std::string> devices;
+    std::string key;                   // In the file of residents.
+    std::vector<std::string> devices;  // Of its replicas, or of its first shard.
     std::string origin;
     int64_t version = 0;
     std::string revision;
     std::string group;
     int64_t optimizer_steps = 0;
     std::map<std::string, std::string> optimizer_state;  // Keys in the file of optimizer state.
+    std::vector<std::string> shards;                     // Their devices, if it is sharded.
   };
 
   std::vector<Entry> residents;

@@ -1,6 +1,7 @@
 #include "server/checkpoints/relocation.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace lossd::server {
@@ -9,6 +10,18 @@ namespace {
 template <class T>
 bool Has(const std::vector<T>& items, const T& item) {
   return std::ranges::find(items, item) != items.end();
+}
+
+// What calls hold for a moment is no reason to move a weight.
+int64_t RoomLeft(const Device& device, Relocation::Needs needs) {
+  const MemoryBudget::Usage usage = device.memory().usage();
+  return device.IsHealthy() ? usage.limit - usage.resident - needs(&device) : INT64_MIN;
+}
+
+// If all have failed, one of them will say so.
+Layout ShardsOver(const std::vector<Device*>& devices) {
+  const std::vector<Device*> healthy = Pool{.devices = devices}.HealthyDevices();
+  return {healthy.empty() ? devices : healthy, /*is_sharded=*/true};
 }
 
 }  // namespace
@@ -54,11 +67,7 @@ std::vector<Device*> Relocation::UndeclaredDevices() const {
 }
 
 std::vector<Device*> Relocation::DevicesFor(const std::vector<std::string>& former, Needs needs) {
-  // What calls hold for a moment is no reason to move a weight.
-  const auto room = [&](const Device* device) {
-    const MemoryBudget::Usage usage = device->memory().usage();
-    return device->IsHealthy() ? usage.limit - usage.resident - needs(device) : INT64_MIN;
-  };
+  const auto room = [&](const Device* device) { return RoomLeft(*device, needs); };
   const std::string first = former.empty() ? "" : former[0];
   const Bounds bounds = BoundsOf(first);
   std::vector<Device*> same = former.size() > 1 ? pools_.all().devices : bounds.devices;
@@ -75,10 +84,35 @@ std::vector<Device*> Relocation::DevicesFor(const std::vector<std::string>& form
   return {stand_in};
 }
 
-Status UploadMapped(ByteSpan bytes, const Buffer& to) {
+Layout Relocation::PlaceWhole(const std::vector<std::string>& former, int64_t rows, Needs needs) {
+  const std::vector<Device*> devices = DevicesFor(former, needs);
+  const Layout shards = ShardsOver(BoundsOf(former.empty() ? "" : former[0]).devices);
+  const bool needs_shards =
+      RoomLeft(*devices[0], needs) < 0 && shards.IsCut() && rows > kernels::kBlock;
+  return needs_shards ? shards : Layout{devices};
+}
+
+Layout Relocation::PlaceShards(const std::vector<std::string>& former) const {
+  const Pool* best = &pools_.all();  // The one pool that a manifest leaves out.
+  std::tuple<bool, size_t, bool> best_rank = {true, SIZE_MAX, true};
+  for (const auto& [name, was] : former_) {
+    if (!std::ranges::all_of(former, [&](const std::string& device) { return Has(was, device); }))
+      continue;
+    const auto now = std::ranges::find(pools_.pools(), name, &Pool::name);
+    const bool is_gone = now == pools_.pools().end();
+    // Of equals, one that --pools declares says more than the default.
+    const std::tuple rank(is_gone, was.size(), name == pools_.default_pool().name);
+    if (rank >= best_rank) continue;
+    best_rank = rank;
+    best = is_gone ? &pools_.default_pool() : &*now;
+  }
+  return ShardsOver(best->devices);
+}
+
+Status UploadMapped(ByteSpan bytes, const TensorMemory& to) {
   int64_t offset = 0;
   return ReadMapped(bytes, [&](ByteSpan piece) {
-    return to.device->Upload(piece, to, std::exchange(offset, offset + std::ssize(piece)));
+    return to.Upload(piece, std::exchange(offset, offset + std::ssize(piece)));
   });
 }
 

@@ -19,9 +19,13 @@ class Relocation {
   // With no `former` layout, the pools are taken to be as they were.
   Relocation(const Pools& pools, PoolLayout former);
 
-  // `needs` gives the bytes that the tensor would add to a device. Never empty: with no healthy
-  // device that has room, it gives one that will refuse.
-  std::vector<Device*> DevicesFor(const std::vector<std::string>& former, Needs needs);
+  // For a tensor that was whole on the `former` devices. `needs` gives the bytes that it would add
+  // to a device. If none has room, it is sharded; or, with too few `rows`, goes where it will be
+  // refused.
+  Layout PlaceWhole(const std::vector<std::string>& former, int64_t rows, Needs needs);
+
+  // Over what is now the narrowest pool that had all the `former` devices.
+  Layout PlaceShards(const std::vector<std::string>& former) const;
 
  private:
   struct Bounds {
@@ -29,6 +33,7 @@ class Relocation {
     bool are_declared = false;     // By --pools, which a tensor never leaves.
   };
 
+  std::vector<Device*> DevicesFor(const std::vector<std::string>& former, Needs needs);
   Bounds BoundsOf(const std::string& former) const;
   std::vector<Device*> UndeclaredDevices() const;
 
@@ -37,8 +42,8 @@ class Relocation {
   std::map<std::string, Device*> stand_ins_;
 };
 
-// Fills a buffer with bytes of a mapped file. It takes time.
-Status UploadMapped(ByteSpan bytes, const Buffer& to);
+// Fills a tensor with bytes of a mapped file. It takes time.
+Status UploadMapped(ByteSpan bytes, const TensorMemory& to);
 
 }  // namespace lossd::server
 

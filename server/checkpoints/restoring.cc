@@ -46,23 +46,24 @@ class Plan {
                         .group = entry.group,
                         .optimizer = {.steps = entry.optimizer_steps}};
     const auto needs = [&](const Device* device) { return NewBytes(entry, device); };
-    for (Device* device : relocation_.DevicesFor(entry.devices, needs)) {
-      BufferPtr& replica = tensor.buffer == nullptr ? tensor.buffer : tensor.copies.emplace_back();
-      LOSSD_ASSIGN_OR_RETURN(replica, Find(*device, values, entry, MemoryPart::kWeights));
-    }
-    Device& device = *tensor.buffer->device;
+    const Layout layout =
+        entry.shards.empty()
+            ? relocation_.PlaceWhole(entry.devices, RowsOf(values.shape).count, needs)
+            : relocation_.PlaceShards(entry.shards);
+    LOSSD_ASSIGN_OR_RETURN(tensor.values, Find(layout, values, entry, MemoryPart::kWeights));
     for (const auto& [name, key] : entry.optimizer_state) {
       const Tensor& state = snapshot_.state.at(key);
-      LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, Find(device, state, entry, MemoryPart::kState));
-      tensor.optimizer.tensors[name] = {state.shape, std::move(buffer)};
+      LOSSD_ASSIGN_OR_RETURN(TensorMemory memory, Find(layout, state, entry, MemoryPart::kState));
+      tensor.optimizer.tensors[name] = {state.shape, std::move(memory)};
     }
-    if (entry.devices.size() == 1 && entry.devices[0] != device.name())
-      moves_[{entry.devices[0], device.name()}].push_back(entry.name);
+    const std::vector<std::string> devices = NamesOf(layout.devices);
+    if (entry.shards.empty() && entry.devices.size() == 1 && entry.devices != devices)
+      moves_[{entry.devices[0], JoinWords(devices)}].push_back(entry.name);
     return tensor;
   }
 
   Status Fill() const {
-    for (const auto& [bytes, buffer] : fills_) LOSSD_RETURN_IF_ERROR(UploadMapped(bytes, *buffer));
+    for (const auto& [bytes, memory] : fills_) LOSSD_RETURN_IF_ERROR(UploadMapped(bytes, memory));
     return Ok{};
   }
 
@@ -84,29 +85,33 @@ class Plan {
     return bytes;
   }
 
-  Result<BufferPtr> Find(Device& device, const Tensor& values, const Manifest::Entry& entry,
-                         MemoryPart part) {
-    std::vector<BufferPtr>& spares = spares_[{&device, std::ssize(values.bytes)}];
+  Result<BufferPtr> SpareOrNew(Device& device, int64_t bytes) {
+    std::vector<BufferPtr>& spares = spares_[{&device, bytes}];
     if (spares.empty()) {
-      Result<BufferPtr> fresh = device.AllocateToStay(std::ssize(values.bytes));
-      if (!fresh.ok()) {
-        Error refusal =
-            ForPart(std::move(fresh).error(), part, DescribeResident(entry.name, entry.origin));
-        if (refusal.reason() == reason::kOutOfMemory) refusal.violations[0].fix = kFreeMemoryFix;
-        return refusal;
-      }
-      spares.push_back(*std::move(fresh));
-      spares.back()->reservation.MarkResident();
+      LOSSD_ASSIGN_OR_RETURN(BufferPtr fresh, device.AllocateToStay(bytes));
+      fresh->reservation.MarkResident();
+      return fresh;
     }
-    fills_.emplace_back(values.bytes, std::move(spares.back()));
+    BufferPtr spare = std::move(spares.back());
     spares.pop_back();
-    return fills_.back().second;
+    return spare;
+  }
+
+  Result<TensorMemory> Find(const Layout& layout, const Tensor& values,
+                            const Manifest::Entry& entry, MemoryPart part) {
+    Result<TensorMemory> memory = TensorMemory::Allocate(layout, values.dtype, values.shape,
+                                                         std::bind_front(&Plan::SpareOrNew, this));
+    if (memory.ok()) return fills_.emplace_back(values.bytes, *std::move(memory)).second;
+    Error refusal =
+        ForPart(std::move(memory).error(), part, DescribeResident(entry.name, entry.origin));
+    if (refusal.reason() == reason::kOutOfMemory) refusal.violations[0].fix = kFreeMemoryFix;
+    return refusal;
   }
 
   const Snapshot& snapshot_;
   Relocation relocation_;
   std::map<std::pair<const Device*, int64_t>, std::vector<BufferPtr>> spares_;  // By their size.
-  std::vector<std::pair<ByteSpan, BufferPtr>> fills_;
+  std::vector<std::pair<ByteSpan, TensorMemory>> fills_;
   std::map<std::pair<std::string, std::string>, std::vector<std::string>> moves_;
 };
 

@@ -1,5 +1,7 @@
 #include "server/checkpoints/snapshot.h"
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
@@ -20,9 +22,9 @@ std::string_view AsText(ByteSpan bytes) {
 // A safetensors file whose tensors are on devices.
 class TensorFile {
  public:
-  void Add(const std::string& key, DType dtype, const Shape& shape, BufferPtr buffer) {
+  void Add(const std::string& key, DType dtype, const Shape& shape, TensorMemory memory) {
     types_[key] = {dtype, shape};
-    buffers_[key] = std::move(buffer);
+    memories_[key] = std::move(memory);
   }
 
   // Returns the checksum. The file is not yet synced.
@@ -36,13 +38,13 @@ class TensorFile {
     LOSSD_ASSIGN_OR_RETURN(const SafetensorsLayout layout, LayOutSafetensors(types_));
     LOSSD_RETURN_IF_ERROR(append(std::as_bytes(std::span(layout.header))));
     for (const std::string& key : layout.order)
-      LOSSD_RETURN_IF_ERROR(ReadPieces(buffers_.at(key), append));
+      LOSSD_RETURN_IF_ERROR(memories_.at(key).Read(append));
     return checksum.Finish();
   }
 
  private:
   TensorMap types_;
-  std::map<std::string, BufferPtr> buffers_;
+  std::map<std::string, TensorMemory> memories_;
 };
 
 Result<Manifest> WriteTensors(const Still& still, FileWriter& residents_file,
@@ -57,10 +59,11 @@ Result<Manifest> WriteTensors(const Still& still, FileWriter& residents_file,
     const std::string key = info.name == kSafetensorsMetadata ? "~" + info.name : info.name;
     Manifest::Entry entry = {info.name,    key,           info.devices, info.origin,
                              info.version, info.revision, info.group,   stored->optimizer.steps};
-    residents.Add(key, info.dtype, info.shape, stored->Readable());
+    if (stored->values.is_sharded) entry.shards = std::exchange(entry.devices, {info.devices[0]});
+    residents.Add(key, info.dtype, info.shape, stored->values);
     for (const auto& [name, tensor] : stored->optimizer.tensors) {
       state.Add(entry.optimizer_state[name] = absl::StrCat(info.name, "/", name), DType::kFloat32,
-                tensor.shape, tensor.buffer);
+                tensor.shape, tensor.memory);
     }
     manifest.residents.push_back(std::move(entry));
   }

@@ -17,6 +17,7 @@ class CpuStream final : public Stream {
   }
   void LaunchCancellable(const Kernel& kernel, Scratch scratch,
                          const Cancellation& cancellation) override;
+  void ReadWord(const int64_t* from, int64_t& to) override { to = *from; }
   Status Finish() override { return Ok{}; }
 
   // Thread-safe.

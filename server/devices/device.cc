@@ -43,8 +43,7 @@ Result<BufferPtr> Device::AllocateToStay(int64_t bytes) {
   return ReserveAndAllocate(bytes);
 }
 
-Status Device::Copy(const BufferPtr& from, const Buffer& to) {
-  int64_t offset = 0;
+Status Device::Copy(const BufferRange& from, const Buffer& to, int64_t offset) {
   return ReadPieces(from, [&](ByteSpan piece) {
     return Upload(piece, to, std::exchange(offset, offset + std::ssize(piece)));
   });
@@ -53,15 +52,16 @@ Status Device::Copy(const BufferPtr& from, const Buffer& to) {
 Result<BufferPtr> Device::Bring(const BufferPtr& from) {
   if (from->device == this) return from;
   LOSSD_ASSIGN_OR_RETURN(BufferPtr copy, ReserveAndAllocate(from->size()));
-  LOSSD_RETURN_IF_ERROR(Copy(from, *copy));
+  LOSSD_RETURN_IF_ERROR(Copy({from}, *copy, 0));
   return copy;
 }
 
-Status ReadPieces(const BufferPtr& buffer, absl::FunctionRef<Status(ByteSpan)> take) {
+Status ReadPieces(const BufferRange& range, absl::FunctionRef<Status(ByteSpan)> take) {
   constexpr int64_t kPiece = 4 << 20;
-  for (int64_t offset = 0; offset < buffer->size(); offset += kPiece) {
-    const int64_t size = std::min(kPiece, buffer->size() - offset);
-    LOSSD_ASSIGN_OR_RETURN(const SharedBytes piece, buffer->device->Download(buffer, offset, size));
+  for (int64_t done = 0; done < range.size; done += kPiece) {
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes piece,
+                           range.buffer->device->Download(range.buffer, range.offset + done,
+                                                          std::min(kPiece, range.size - done)));
     LOSSD_RETURN_IF_ERROR(take(piece.bytes));
   }
   return Ok{};

@@ -46,6 +46,12 @@ struct Buffer {
 
 using BufferPtr = std::shared_ptr<Buffer>;
 
+struct BufferRange {
+  BufferPtr buffer;
+  int64_t offset = 0;
+  int64_t size = buffer->size() - offset;
+};
+
 // Device memory that a kernel may use as it likes.
 using Scratch = std::span<std::byte>;
 
@@ -69,6 +75,9 @@ class Stream {
                                  const Cancellation& /*cancellation*/) {
     Launch(kernel, scratch);
   }
+
+  // By the end of Finish, `to` has the word as the kernels so far leave it. It costs no other wait.
+  virtual void ReadWord(const int64_t* from, int64_t& to) = 0;
 
   // Waits for every kernel, and reports the first failure.
   virtual Status Finish() = 0;
@@ -110,8 +119,8 @@ class Device {
   // Reads what finished kernels wrote. The result may be a view of the buffer, and then keeps it.
   virtual Result<SharedBytes> Download(const BufferPtr& from, int64_t offset, int64_t size) = 0;
 
-  // Copies a whole buffer of any device. It takes time, so call it from a task.
-  virtual Status Copy(const BufferPtr& from, const Buffer& to);
+  // Copies what finished kernels of any device wrote. It takes time, so call it from a task.
+  virtual Status Copy(const BufferRange& from, const Buffer& to, int64_t offset);
 
   // The buffer itself if it is here, else a copy. Call it from a task.
   Result<BufferPtr> Bring(const BufferPtr& from);
@@ -135,7 +144,7 @@ class Device {
 };
 
 // Calls take(bytes) for each piece of a buffer, in order. It takes time.
-Status ReadPieces(const BufferPtr& buffer, absl::FunctionRef<Status(ByteSpan)> take);
+Status ReadPieces(const BufferRange& range, absl::FunctionRef<Status(ByteSpan)> take);
 
 // The DEVICE_FAILED of a device whose trouble is `cause`.
 Violation DeviceFailure(const std::string& device, const std::string& cause);

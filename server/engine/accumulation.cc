@@ -1,24 +1,31 @@
 #include "server/engine/accumulation.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/engine/tensor_checks.h"
 #include "server/store/memory_errors.h"
+#include "server/training/parking.h"
 
 namespace lossd::server {
 namespace {
 
-using Role = Program::ResultSpec::Role;
-
-BufferPtr TakeResult(CheckedCall& call, Role role, const std::string& name) {
+// What the call wrote on one site.
+Gradient TakeGradient(AdmittedCall& call, const Execution& execution, const std::string& name,
+                      int site, int64_t rows) {
+  Gradient gradient = {.count = rows};
   for (size_t i = 0; i < call.results.size(); ++i) {
-    const Program::ResultSpec& spec = call.result_specs[i];
-    if (spec.role == role && spec.name == name) return std::move(call.results[i]);
+    const ResultSpec& spec = call.plan.results[i];
+    if (spec.name != name || spec.site != site) continue;
+    if (spec.role == ResultSpec::Role::kAccumulated) gradient.values = std::move(call.results[i]);
+    if (spec.role != ResultSpec::Role::kAccumulatedRows) continue;
+    gradient.rows = std::move(call.results[i]);
+    gradient.count = execution.Word(spec.count_slot);
   }
-  return nullptr;
+  return gradient;
 }
 
 }  // namespace
@@ -57,24 +64,81 @@ void CheckAccumulated(const Call& call, const std::optional<Ticket>& ticket,
   }
 }
 
-void AddEntries(const CheckedCall& call, Gradients& gradients) {
-  for (const std::string& name : call.bound.accumulated)
-    gradients.try_emplace(FindNamed(call.arguments, name)->resident->info.incarnation);
+void Accumulation::AddTask(Phase& phase, Device& device, const CheckedCall& call,
+                           const std::string& argument, absl::AnyInvocable<Status(Stream&)> work) {
+  Outcome& outcome = outcomes_.emplace_back(&call);
+  phase.Add(device,
+            [this, &outcome, argument, work = std::move(work)](const DeviceTurn& turn) mutable {
+              const ActingFor acting(claimant_);
+              const Status status = turn.ok() ? work(*turn) : turn.error();
+              if (!status.ok())
+                outcome.status = ForGradient(status.error(), *outcome.call, argument);
+              return TaskState::kDone;
+            });
 }
 
-Status Accumulate(CheckedCall& call, Gradients& gradients, Stream& stream) {
-  call.workspace.reset();  // A sum may need the room.
+// The parameter may have been cut in another way since its earlier terms.
+void Accumulation::Recut(const CheckedCall& call, const CheckedArgument& argument, Terms& terms,
+                         Phase& phase) {
+  const Layout layout = argument.resident->values.layout();
+  const Rows rows = RowsOf(argument.shape);
+  const std::vector<RowRange> ranges = layout.Ranges(rows.count);
+  if (std::ranges::equal(terms, ranges, {}, &ShardTerms::rows)) return;
+  const Terms earlier = std::exchange(terms, Terms(ranges.size()));
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    terms[i].rows = ranges[i];
+    if (earlier.empty()) continue;
+    AddTask(phase, *layout.devices[i], call, argument.name,
+            [=, &shard = terms[i]](Stream&) -> Status {
+              LOSSD_ASSIGN_OR_RETURN(
+                  shard.terms, TermsOfRows(earlier, shard.rows, rows.width, *layout.devices[i]));
+              return Ok{};
+            });
+  }
+}
+
+Status Accumulation::Add(AdmittedCall& call, const Execution& execution, Phase& phase) {
+  call.workspaces.clear();  // A sum may need the room.
   for (const std::string& name : call.bound.accumulated) {
-    const Resident& parameter = FindNamed(call.arguments, name)->resident->info;
-    LOSSD_ASSIGN_OR_RETURN(
-        Gradient latest,
-        MakeGradient(TakeResult(call, Role::kAccumulated, name),
-                     TakeResult(call, Role::kAccumulatedRows, name), parameter.shape));
-    Terms& terms = gradients.at(parameter.incarnation);
-    const Status added = AddTerm(terms, std::move(latest), parameter.shape, stream);
-    if (!added.ok()) return ForGradient(added.error(), call, name);
+    const CheckedArgument& argument = *FindNamed(call.arguments, name);
+    const std::string& incarnation = argument.resident->info.incarnation;
+    const Layout layout = argument.resident->values.layout();
+    // Two devices must not add to the same terms.
+    if (layouts_.emplace(incarnation, layout).first->second != layout) return MovedMeanwhile(name);
+    Terms& terms = gradients_[incarnation];
+    Recut(call, argument, terms, phase);
+    for (int shard = 0; shard < std::ssize(terms); ++shard) {
+      const int site = argument.IsCut() ? shard : call.bound.home;
+      const Rows rows = {terms[shard].rows.count, RowsOf(argument.shape).width};
+      auto add = [this, &own = terms[shard].terms, rows, parameter = argument.resident,
+                  latest = TakeGradient(call, execution, name, site, rows.count)](
+                     Stream& stream) mutable -> Status {
+        LOSSD_RETURN_IF_ERROR(AddTerm(own, std::move(latest), rows, stream));
+        if (has_several_ranks_ && own[0].rows == nullptr) ParkIfCrowded(own[0], *parameter);
+        return Ok{};
+      };
+      AddTask(phase, *call.sites[site], call, name, std::move(add));
+    }
   }
   return Ok{};
+}
+
+Result<Gradients> Accumulation::Take() && {
+  Gradients gradients = std::move(gradients_);
+  for (const Outcome& outcome : outcomes_) {
+    if (outcome.status.ok()) continue;
+    Error error;
+    outcome.call->Report(outcome.status.error().violations, error);
+    return error;
+  }
+  return gradients;
+}
+
+Violation MovedMeanwhile(const std::string& argument) {
+  return {.reason = reason::kStaleVersion,
+          .arguments = {argument},
+          .message = Quote(argument) + " has moved, while the request was on its way.",
+          .fix = "send the request again."};
 }
 
 Error ForGradient(Error error, const CheckedCall& call, const std::string& argument) {

@@ -14,41 +14,42 @@ namespace {
 
 // One buffer that a call lacks.
 struct Need {
-  CheckedCall* call;
-  std::string name;
+  AdmittedCall* call;
+  std::string name;  // Empty for a workspace.
   int64_t bytes;
   BufferPtr* buffer;
   std::shared_ptr<void> in_place;  // The client's memory, which is reserved like the device's own.
 };
 
+using Needs = std::map<Device*, std::vector<Need>>;
+
 // With the kernels' scratch.
-int64_t WorkspaceBytes(const CheckedCall& call) {
-  int64_t most = 0;
-  for (const Program::Stage& stage : call.sizing_stages) {
-    for (const Program::Loop& loop : stage.loops) {
-      for (const int64_t turn : {int64_t{0}, loop.turns - 1}) {
-        for (const Kernel& kernel : loop.kernels(turn))
-          most = std::max(most, call.device->ScratchBytes(kernel));
-      }
-    }
-  }
-  return call.workspace_bytes + std::min(most, call.scratch_limit);
+int64_t WorkspaceBytes(const PlacedCall& call, int site) {
+  return call.plan.workspace_bytes[site] +
+         std::min(ScratchBytes(call.plan.schedule, site, *call.sites[site]),
+                  call.plan.scratch_limit);
 }
 
-void AddNeeds(CheckedCall& call, std::vector<Need>& needs) {
-  for (CheckedArgument& argument : call.arguments) {
-    if (argument.resident != nullptr) argument.buffer = argument.resident->On(call.device);
-    if (argument.buffer == nullptr) {
-      needs.push_back(
-          {&call, argument.name, argument.bytes(), &argument.buffer, InPlace(call, argument)});
-    }
+void AddNeeds(AdmittedCall& call, Needs& needs) {
+  call.inputs.resize(call.arguments.size());
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const CheckedArgument& argument = call.arguments[i];
+    call.inputs[i] = argument.resident != nullptr ? InputOf(call, argument) : TensorMemory();
+    if (!call.inputs[i].buffers.empty()) continue;
+    needs[&call.home()].push_back({&call, argument.name, argument.bytes(),
+                                   &call.inputs[i].buffers.emplace_back(),
+                                   InPlace(call, argument)});
   }
-  call.results.resize(call.result_specs.size());
+  call.results.resize(call.plan.results.size());
   for (size_t i = 0; i < call.results.size(); ++i) {
-    needs.push_back({&call, call.result_specs[i].name, call.result_specs[i].bytes(),
-                     &call.results[i], InPlace(call, i)});
+    const ResultSpec& spec = call.plan.results[i];
+    needs[call.sites[spec.site]].push_back(
+        {&call, spec.name, spec.bytes(), &call.results[i], InPlace(call, i)});
   }
-  needs.push_back({&call, "", WorkspaceBytes(call), &call.workspace});
+  call.workspaces.resize(call.sites.size());
+  for (int site = 0; site < std::ssize(call.sites); ++site)
+    needs[call.sites[site]].push_back(
+        {&call, "", WorkspaceBytes(call, site), &call.workspaces[site]});
 }
 
 int64_t TotalOf(const std::vector<Need>& needs) {
@@ -57,20 +58,38 @@ int64_t TotalOf(const std::vector<Need>& needs) {
   return total;
 }
 
-// A workspace that nobody has chosen shrinks until the request fits beside the residents.
-void FitWorkspaces(const Device& device, std::vector<Need>& needs) {
+int64_t RoomOn(const Device& device) {
   const MemoryBudget::Usage usage = device.memory().usage();
-  for (bool shrank = true; shrank && TotalOf(needs) > usage.limit - usage.resident;) {
-    shrank = false;
-    for (Need& need : needs) {
-      if (need.buffer != &need.call->workspace || !need.call->ShrinkWorkspace()) continue;
-      need.bytes = WorkspaceBytes(*need.call);
-      shrank = true;
+  return usage.limit - usage.resident;
+}
+
+// A GPU needs far more rows at a time than a CPU to be kept busy.
+void GrowWorkspace(AdmittedCall& call) {
+  constexpr int64_t kMostBytes = int64_t{8} << 30;
+  if (!call.has_default_workspace) return;
+  int64_t limit = kMostBytes;
+  for (const Device* site : call.sites)
+    limit = std::min(limit, site->UsesHostMemory() ? 0 : RoomOn(*site) / 4);
+  if (limit > call.workspace_limit()) call.ResizeWorkspace(limit);
+}
+
+// A workspace that nobody has chosen shrinks until the request fits beside the residents.
+Needs FitNeeds(std::vector<AdmittedCall>& calls) {
+  while (true) {
+    Needs needs;
+    for (AdmittedCall& call : calls) AddNeeds(call, needs);
+    bool shrank = false;
+    for (AdmittedCall& call : calls) {
+      const auto lacks_room = [&](Device* site) { return TotalOf(needs[site]) > RoomOn(*site); };
+      if (!call.has_default_workspace || std::ranges::none_of(call.sites, lacks_room)) continue;
+      call.has_default_workspace = call.ResizeWorkspace(call.workspace_limit() / 2);
+      shrank |= call.has_default_workspace;
     }
+    if (!shrank) return needs;
   }
 }
 
-Status CheckResultBytes(const std::vector<CheckedCall>& calls, int64_t limit) {
+Status CheckResultBytes(const std::vector<AdmittedCall>& calls, int64_t limit) {
   const int64_t total = ResultBytes(calls);
   if (total <= limit) return Ok{};
   return Violation{
@@ -95,14 +114,14 @@ Violation QueueIsFull(const Device& device, int limit) {
 // Blames the largest of a device's tensors, or of the parts of a workspace that have a cause.
 Error Refusal(Error refused, const std::vector<Need>& needs) {
   const auto weight = [](const Need& need) {
-    return need.name.empty() ? need.call->workspace_cause.bytes : need.bytes;
+    return need.name.empty() ? need.call->plan.workspace_cause.bytes : need.bytes;
   };
   const Need& largest =
       *std::max_element(needs.begin(), needs.end(),
                         [&](const Need& a, const Need& b) { return weight(a) < weight(b); });
   Violation& violation = refused.violations[0];
   if (violation.reason != reason::kDeviceFailed) {
-    const Program::WorkspaceCause& cause = largest.call->workspace_cause;
+    const CallPlan::WorkspaceCause& cause = largest.call->plan.workspace_cause;
     violation.arguments = {largest.name.empty() ? cause.argument : largest.name};
     if (largest.name.empty()) violation.fix = absl::StrCat(cause.fix, "; or ", violation.fix);
   }
@@ -116,20 +135,22 @@ Error Refusal(Error refused, const std::vector<Need>& needs) {
 
 }  // namespace
 
-int64_t ResultBytes(const std::vector<CheckedCall>& calls) {
+int64_t ResultBytes(const std::vector<AdmittedCall>& calls) {
   int64_t total = 0;
-  for (const CheckedCall& call : calls) {
-    for (size_t i = 0; i < call.result_specs.size(); ++i) {
-      if (call.Sends(call.result_specs[i]) && !call.shared_results[i])
-        total = std::min(kTooLarge, total + call.result_specs[i].bytes());
+  for (const AdmittedCall& call : calls) {
+    for (size_t i = 0; i < call.plan.results.size(); ++i) {
+      if (call.Sends(call.plan.results[i]) && !call.shared_results[i])
+        total = std::min(kTooLarge, total + call.plan.results[i].bytes());
     }
   }
   return total;
 }
 
-Status CheckQueues(const std::vector<CheckedCall>& calls, int limit) {
+Status CheckQueues(const std::vector<PlacedCall>& calls, int limit) {
   std::map<const Device*, int> own;
-  for (const CheckedCall& call : calls) ++own[call.device];
+  for (const PlacedCall& call : calls) {
+    for (const Device* site : call.sites) ++own[site];
+  }
   for (const auto& [device, count] : own) {
     if (device->active_calls() - count < limit) continue;
     return QueueIsFull(*device, limit);
@@ -142,16 +163,25 @@ Result<std::shared_ptr<void>> JoinQueue(Device& device, int limit) {
   return device.CountCall();
 }
 
-Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes) {
-  LOSSD_RETURN_IF_ERROR(CheckResultBytes(calls, max_result_bytes));
-  std::map<Device*, std::vector<Need>> needs_by_device;
-  for (CheckedCall& call : calls) AddNeeds(call, needs_by_device[call.device]);
+TensorMemory InputOf(const PlacedCall& call, const CheckedArgument& argument) {
+  if (argument.IsCut()) return argument.resident->values;
+  BufferPtr here = argument.resident->values.On(&call.home());
+  return here == nullptr ? TensorMemory() : TensorMemory{{std::move(here)}};
+}
+
+Result<std::vector<AdmittedCall>> Admit(std::vector<PlacedCall> placed,
+                                        const ComputeRequest& request) {
+  std::vector<AdmittedCall> calls;
+  calls.reserve(placed.size());
+  for (PlacedCall& call : placed) GrowWorkspace(calls.emplace_back(AdmittedCall{std::move(call)}));
+  PlaceResults(request.result_region, calls);
+  LOSSD_RETURN_IF_ERROR(CheckResultBytes(calls, request.max_result_bytes));
+  const Needs needs_by_device = FitNeeds(calls);
 
   // A device's share is reserved in one piece. Else a request that can never fit would be told to
   // wait for memory that it holds itself.
   std::map<Device*, Reservation> reservations;
-  for (auto& [device, needs] : needs_by_device) {
-    FitWorkspaces(*device, needs);
+  for (const auto& [device, needs] : needs_by_device) {
     Result<Reservation> reservation = device->memory().Reserve(TotalOf(needs));
     if (!reservation.ok()) return Refusal(std::move(reservation).error(), needs);
     reservations[device] = *std::move(reservation);
@@ -164,13 +194,14 @@ Status Admit(std::vector<CheckedCall>& calls, int64_t max_result_bytes) {
       *need.buffer = *std::move(buffer);
     }
   }
-  for (const CheckedCall& call : calls) {
-    for (const CheckedArgument& argument : call.arguments) {
-      if (!argument.tensor || argument.tensor->shared != nullptr) continue;
-      LOSSD_RETURN_IF_ERROR(call.device->Upload(argument.tensor->bytes, *argument.buffer, 0));
+  for (const AdmittedCall& call : calls) {
+    for (size_t i = 0; i < call.arguments.size(); ++i) {
+      const std::optional<InlineTensor>& tensor = call.arguments[i].tensor;
+      if (tensor && tensor->shared == nullptr)
+        LOSSD_RETURN_IF_ERROR(call.inputs[i].Upload(tensor->bytes, 0));
     }
   }
-  return Ok{};
+  return calls;
 }
 
 }  // namespace lossd::server

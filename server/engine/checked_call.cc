@@ -7,6 +7,7 @@
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/engine/accumulation.h"
+#include "server/engine/sharding.h"
 #include "server/engine/tensor_checks.h"
 #include "server/framework/binding.h"
 #include "server/ops/registry.h"
@@ -60,9 +61,9 @@ Status Resolve(const Store& store, const Argument& argument, CheckedArgument& ch
   if (argument.origin.empty() && !info.origin.empty()) {
     checked.origin = Clip(info.origin, kOriginBytes);
   }
-  for (const BufferPtr& replica : checked.resident->replicas) {
-    checked.devices.push_back(replica->device);
-  }
+  const Layout layout = checked.resident->values.layout();
+  checked.devices = layout.devices;
+  if (layout.IsCut()) checked.shards = layout.Ranges(RowsOf(info.shape).count);
   return Ok{};
 }
 
@@ -72,7 +73,7 @@ Status Pin(const Pools& pools, const Call& call, const Argument& argument,
   LOSSD_ASSIGN_OR_RETURN(Device* const device, pools.FindDevice(argument.device, checked.name));
   if (device == nullptr) return Ok{};
   if (checked.resident != nullptr && !checked.IsOn(device) &&
-      (call.on_mismatch != OnMismatch::kCopy || checked.IsTrained())) {
+      (call.on_mismatch != OnMismatch::kCopy || checked.StaysPut())) {
     const std::string actual = JoinWords(NamesOf(checked.devices));
     return Violation{
         .reason = reason::kDeviceMismatch,
@@ -81,8 +82,7 @@ Status Pin(const Pools& pools, const Call& call, const Argument& argument,
                                 ", but is a resident of ", actual, "."),
         .expected = device->name(),
         .actual = actual,
-        .fix =
-            absl::StrCat("move it to ", device->name(), MismatchAlternative(checked.IsTrained()))};
+        .fix = absl::StrCat("move it to ", device->name(), MismatchAlternative(checked))};
   }
   checked.devices = {device};
   return Ok{};
@@ -139,14 +139,6 @@ void CheckGradOutput(const Operand& given, const Shape& output_shape, Violations
   }
 }
 
-void TakeSizes(const Program& program, CheckedCall& checked) {
-  checked.result_specs = program.results();
-  checked.sizing_stages = program.stages();
-  checked.workspace_bytes = program.workspace_bytes();
-  checked.scratch_limit = program.scratch_limit();
-  checked.workspace_cause = program.workspace_cause();
-}
-
 // Runs the op's sizing pass.
 void Size(const Call& call, CheckedCall& checked, Violations& violations) {
   checked.bound.gradients_only = call.gradients_only;
@@ -155,15 +147,14 @@ void Size(const Call& call, CheckedCall& checked, Violations& violations) {
       checked.bound.accumulated.push_back(name);
   }
   if (call.grad_output) checked.bound.operands.push_back(checked.arguments.back());
-  const Program program(checked.bound, nullptr);
-  TakeSizes(program, checked);
-  const std::string& cause = checked.workspace_cause.argument;
+  checked.plan = CallPlan::Of(checked.bound, nullptr);
+  const std::string& cause = checked.plan.workspace_cause.argument;
   const auto given = call.options.find(cause);
   const bool is_given = given != call.options.end() && given->second != Value();
   checked.has_default_workspace = checked.bound.options.values().contains(cause) && !is_given;
-  Collect(CheckLayout("output", DType::kFloat32, program.output_shape()), violations);
+  Collect(CheckLayout("output", DType::kFloat32, checked.plan.output_shape), violations);
   if (call.grad_output)
-    CheckGradOutput(checked.arguments.back(), program.output_shape(), violations);
+    CheckGradOutput(checked.arguments.back(), checked.plan.output_shape, violations);
 }
 
 void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& checked,
@@ -183,7 +174,7 @@ void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& ch
     Result<BoundCall> bound = Bind(op, operands, call.options, wrt);
     if (Collect(bound, violations)) {
       checked.bound = *std::move(bound);
-      Size(call, checked, violations);
+      if (Collect(CheckShards(checked), violations)) Size(call, checked, violations);
     }
   } else {
     BoundOptions::Bind(op.options, call.options, violations);
@@ -200,27 +191,24 @@ bool CheckedArgument::IsOn(const Device* device) const {
   return std::find(devices.begin(), devices.end(), device) != devices.end();
 }
 
-bool CheckedCall::Returns(const Program::ResultSpec& result) const {
-  using Role = Program::ResultSpec::Role;
+bool CheckedCall::Returns(const ResultSpec& result) const {
+  using Role = ResultSpec::Role;
   if (result.role == Role::kOutput || result.role == Role::kExtra) return !bound.gradients_only;
   return result.role == Role::kGradient;
 }
 
-bool CheckedCall::Sends(const Program::ResultSpec& result) const {
-  return Returns(result) && !(keep && result.role == Program::ResultSpec::Role::kOutput);
+bool CheckedCall::Sends(const ResultSpec& result) const {
+  return Returns(result) && !(keep && result.role == ResultSpec::Role::kOutput);
 }
 
-bool CheckedCall::ShrinkWorkspace() {
-  if (!has_default_workspace) return false;
-  BoundCall smaller = bound;
-  const std::string& option = workspace_cause.argument;
-  smaller.options.Set(option, bound.options.Integer(option) / 2);
+bool CheckedCall::ResizeWorkspace(int64_t limit) {
+  BoundCall resized = bound;
+  resized.options.Set(plan.workspace_cause.argument, limit);
   Violations violations;
-  bound.op->check(smaller, violations);
-  has_default_workspace = violations.empty() && smaller.options.Integer(option) > 0;
-  if (!has_default_workspace) return false;
-  bound = std::move(smaller);
-  TakeSizes(Program(bound, nullptr), *this);
+  bound.op->check(resized, violations);
+  if (!violations.empty() || limit == 0) return false;
+  bound = std::move(resized);
+  plan = CallPlan::Of(bound, nullptr);
   return true;
 }
 

@@ -9,7 +9,6 @@
 #include "server/engine/admission.h"
 #include "server/engine/execution.h"
 #include "server/engine/placement.h"
-#include "server/engine/shared_tensors.h"
 #include "server/engine/tensor_checks.h"
 
 namespace lossd::server {
@@ -17,173 +16,199 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// What the tasks of one request share. Each writes only its own call and outcome.
-struct Running {
-  Engine engine;
-  std::optional<Ticket> ticket;
-  std::vector<CheckedCall> calls;
-  Cancellation cancellation;
-  Computation::Done done;
-  Computation::Arrival arrival;
-  Clock::time_point received = Clock::now();
-  Access::Grant grant;
-  Gradients gradients;
-  std::vector<Result<CallResult>> outcomes;
-};
-
-// A step or a write may have come since the argument was admitted.
-Status Refresh(const Running& running, const CheckedCall& call, CheckedArgument& argument) {
-  const Store& store = running.engine.store();
-  const StoredPtr admitted = argument.resident;
-  const Result<StoredPtr> now = store.Find(
-      {admitted->info.name, admitted->info.incarnation, argument.pinned_version}, argument.name);
-  if (!now.ok()) {
-    // A call keeps a frozen resident that has been deleted, unless a restore has had its memory.
-    const bool can_go_on = !argument.IsTrained() && now.error().reason() != reason::kStaleVersion &&
-                           store.restores() == running.arrival.restores;
-    return can_go_on ? Status(Ok{}) : now.error();
-  }
-  if ((*now)->info.version == admitted->info.version) return Ok{};
-  if ((*now)->On(call.device) == nullptr && admitted->On(call.device) != nullptr) {
-    return Violation{
-        .reason = reason::kStaleVersion,
-        .arguments = {argument.name},
-        .message = absl::StrCat(Quote(argument.name), " has left ", call.device->name(),
-                                " and changed, while the request was on its way."),
-        .fix = "send the request again."};
-  }
-  argument.resident = *now;
-  if (BufferPtr here = (*now)->On(call.device)) argument.buffer = std::move(here);
-  return Ok{};
-}
-
-// With access to the residents.
-Status Begin(Running& running) {
-  Error error;
-  for (CheckedCall& call : running.calls) {
-    for (CheckedArgument& argument : call.arguments) {
-      if (argument.resident == nullptr) continue;
-      const Status fresh = Refresh(running, call, argument);
-      if (!fresh.ok()) call.Report(fresh.error().violations, error);
-    }
-  }
-  if (!error.violations.empty()) return error;
-  if (!running.ticket) return Ok{};
-  LOSSD_ASSIGN_OR_RETURN(running.gradients, running.engine.trainer().GradientsOf(*running.ticket));
-  for (const CheckedCall& call : running.calls) AddEntries(call, running.gradients);
-  return Ok{};
-}
-
-// One call of a request, from its first turn on its device to its outcome.
-class CallTask {
- public:
-  CallTask(Running& running, CheckedCall& call)
-      : running_(running), call_(call), execution_(std::make_unique<Execution>(call)) {}
-
-  TaskState operator()(const DeviceTurn& turn) {
-    const Clock::time_point started = Clock::now();
-    const Result<TaskState> state = Advance(turn);
-    computing_ += Clock::now() - started;
-    if (state.ok() && *state == TaskState::kPaused) return *state;
-    if (!state.ok()) running_.outcomes[call_.index] = state.error();
-    Report(state.ok() ? "OK" : state.error().reason());
-    call_.load.reset();
-    return TaskState::kDone;
-  }
-
- private:
-  Result<TaskState> Advance(const DeviceTurn& turn) {
-    LOSSD_ASSIGN_OR_RETURN(Stream & stream, turn);
-    const ActingFor acting(running_.arrival.claimant);
-    LOSSD_ASSIGN_OR_RETURN(const TaskState state,
-                           execution_->Advance(running_.cancellation, stream));
-    if (state == TaskState::kPaused) return state;
-    running_.outcomes[call_.index] = execution_->Results();
-    LOSSD_RETURN_IF_ERROR(Accumulate(call_, running_.gradients, stream));
-    return state;
-  }
-
-  void Report(const std::string& reason) const {
-    const Seconds queued = Clock::now() - running_.received - computing_;
-    running_.engine.job->times().Add(*call_.device, queued, computing_);
-    if (running_.engine.observer == nullptr) return;
-    running_.engine.observer->Observe({call_.bound.op->name, call_.device->name(), call_.pool->name,
-                                       reason, running_.received - running_.arrival.time, queued,
-                                       computing_});
-  }
-
-  Running& running_;
-  CheckedCall& call_;
-  std::unique_ptr<Execution> execution_;
-  Seconds computing_{};
-};
-
-// Takes the calls, so that their memory is free by the time that the client hears back.
-Result<std::vector<CallResult>> Conclude(Running& running) {
-  const std::vector<CheckedCall> calls = std::move(running.calls);
-  std::vector<Result<CallResult>> outcomes = std::move(running.outcomes);
-  Gradients gradients = std::move(running.gradients);
-  Error error;
-  for (const CheckedCall& call : calls) {
-    if (!outcomes[call.index].ok()) call.Report(outcomes[call.index].error().violations, error);
-  }
-  if (!error.violations.empty()) return error;
-
-  std::vector<CallResult> results;
-  std::vector<NewTensor> to_keep;
-  for (const CheckedCall& call : calls) {
-    results.push_back(*std::move(outcomes[call.index]));
-    std::optional<DeviceTensor>& output = results.back().output;
-    if (!call.keep || !output) continue;
-    to_keep.push_back({*call.keep, output->dtype, output->shape, output->buffer});
-    output.reset();
-  }
-  if (to_keep.empty() && !running.ticket) return results;
-  LOSSD_RETURN_IF_ERROR(running.cancellation.Check());
-  if (running.ticket) {
-    LOSSD_RETURN_IF_ERROR(
-        running.engine.trainer().SetGradients(*running.ticket, std::move(gradients)));
-    return results;
-  }
-  LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> kept,
-                         running.engine.store().Insert(std::move(to_keep)));
-  auto next = kept.begin();
-  for (const CheckedCall& call : calls) {
-    if (call.keep) results[call.index].kept = (*next++)->info;
-  }
-  return results;
-}
-
-void Finish(Running& running, Result<std::vector<CallResult>> results) {
-  running.calls.clear();
-  running.grant.reset();
-  running.done(std::move(results));
-}
-
 // Whether its work, which is at most the product of two tensors' sizes, is a matter of
 // microseconds. An empty tensor's other axes may still be looped over.
-bool IsBrief(const CheckedCall& call) {
+bool IsBrief(const PlacedCall& call) {
   constexpr int64_t kMostElements = 1024;
   const auto is_small = [](Shape shape) {
     std::erase(shape, 0);
     return ElementCount(shape) <= kMostElements;
   };
-  return call.workspace_bytes <= 32 * kMostElements &&
+  return call.sites.size() == 1 && call.plan.workspace_bytes[0] <= 32 * kMostElements &&
          std::ranges::all_of(call.arguments, is_small, &Operand::shape) &&
-         std::ranges::all_of(call.result_specs, is_small, &Program::ResultSpec::shape);
+         std::ranges::all_of(call.plan.results, is_small, &ResultSpec::shape);
 }
 
-void Start(const std::shared_ptr<Running>& running, Result<Access::Grant> grant) {
-  if (!grant.ok()) return Finish(*running, std::move(grant).error());
-  running->grant = *std::move(grant);
-  if (Status begun = Begin(*running); !begun.ok())
-    return Finish(*running, std::move(begun).error());
-  running->outcomes.assign(running->calls.size(), CallResult{});
-  Phase phase;
-  for (CheckedCall& call : running->calls) phase.Add(*call.device, CallTask(*running, call));
-  if (running->calls.size() == 1 && IsBrief(running->calls[0])) phase.MarkBrief();
-  std::move(phase).Run(running->cancellation, [running] { Finish(*running, Conclude(*running)); });
+// A device's failure says more once it names what a sharded argument has lost.
+Error WithLosses(const CheckedCall& call, const Error& error) {
+  if (error.reason() != reason::kDeviceFailed) return error;
+  for (const CheckedArgument& argument : call.arguments) {
+    const Status whole = argument.IsCut() ? argument.resident->CheckWhole(argument.name) : Ok{};
+    if (!whole.ok()) return whole.error();
+  }
+  return error;
 }
+
+// A request, from its turn at its residents to its answer. One phase follows another, so only their
+// tasks run at once.
+class Running : public std::enable_shared_from_this<Running> {
+ public:
+  Running(Engine engine, std::optional<Ticket> ticket, std::vector<AdmittedCall> calls,
+          Computation::Arrival arrival, Cancellation cancellation, Computation::Done done)
+      : engine_(std::move(engine)),
+        ticket_(std::move(ticket)),
+        calls_(std::move(calls)),
+        arrival_(arrival),
+        cancellation_(std::move(cancellation)),
+        done_(std::move(done)) {}
+
+  void Start(Result<Access::Grant> grant) {
+    if (!grant.ok()) return Finish(std::move(grant).error());
+    grant_ = *std::move(grant);
+    if (Status begun = Begin(); !begun.ok()) return Finish(std::move(begun).error());
+    for (AdmittedCall& call : calls_)
+      executions_.emplace_back(call, cancellation_, arrival_.claimant,
+                               [this, &call] { Record(call); });
+    RunPhase();
+  }
+
+ private:
+  // A step or a write may have come since the argument was admitted.
+  Status Refresh(AdmittedCall& call, size_t index) const {
+    const Store& store = engine_.store();
+    CheckedArgument& argument = call.arguments[index];
+    const StoredPtr admitted = argument.resident;
+    const Result<StoredPtr> now = store.Find(
+        {admitted->info.name, admitted->info.incarnation, argument.pinned_version}, argument.name);
+    if (!now.ok()) {
+      // A call keeps a frozen resident that has been deleted, unless a restore has had its memory.
+      const bool can_go_on =
+          !argument.IsTrained() && now.error().reason() != reason::kStaleVersion &&
+          store.restores() == arrival_.restores && admitted->CheckWhole(argument.name).ok();
+      return can_go_on ? Status(Ok{}) : now.error();
+    }
+    if ((*now)->info.version == admitted->info.version) return Ok{};
+    const Layout layout = (*now)->values.layout();
+    const bool is_cut_anew =
+        (argument.IsCut() || layout.IsCut()) && layout != admitted->values.layout();
+    const bool has_left =
+        (*now)->values.On(&call.home()) == nullptr && admitted->values.On(&call.home()) != nullptr;
+    if (is_cut_anew || has_left) return MovedMeanwhile(argument.name);
+    argument.resident = *now;
+    if (TensorMemory input = InputOf(call, argument); !input.buffers.empty())
+      call.inputs[index] = std::move(input);
+    return Ok{};
+  }
+
+  Status Begin() {
+    Error error;
+    for (AdmittedCall& call : calls_) {
+      for (size_t i = 0; i < call.arguments.size(); ++i) {
+        const Status fresh = call.arguments[i].resident == nullptr ? Ok{} : Refresh(call, i);
+        if (!fresh.ok()) call.Report(fresh.error().violations, error);
+      }
+    }
+    if (!error.violations.empty()) return error;
+    if (!ticket_) return Ok{};
+    LOSSD_ASSIGN_OR_RETURN(Gradients earlier, engine_.trainer().GradientsOf(*ticket_));
+    accumulation_.emplace(std::move(earlier), engine_.trainer().HasSeveralRanks(ticket_->group),
+                          arrival_.claimant);
+    return Ok{};
+  }
+
+  void Run(Phase phase, void (Running::*next)()) {
+    if (calls_.size() == 1 && IsBrief(calls_[0])) phase.MarkBrief();
+    std::move(phase).Run(cancellation_, std::bind_front(next, shared_from_this()));
+  }
+
+  void RunPhase() {
+    Phase phase;
+    for (Execution& execution : executions_) {
+      if (!execution.IsOver()) execution.AddTasks(phase);
+    }
+    Run(std::move(phase), &Running::AfterPhase);
+  }
+
+  void AfterPhase() {
+    for (Execution& execution : executions_) execution.AfterPhase();
+    if (!std::ranges::all_of(executions_, &Execution::IsOver)) return RunPhase();
+    Error error;
+    for (const AdmittedCall& call : calls_) {
+      const Status& status = executions_[call.index].status();
+      if (!status.ok()) call.Report(WithLosses(call, status.error()).violations, error);
+    }
+    if (!error.violations.empty()) return Finish(std::move(error));
+    for (const Execution& execution : executions_) results_.push_back(execution.Results());
+    accumulation_ ? Accumulate() : Finish(Keep());
+  }
+
+  void Record(AdmittedCall& call) const {
+    const Execution& execution = executions_[call.index];
+    const Seconds taken = Clock::now() - received_;
+    Seconds longest{};
+    for (int site = 0; site < std::ssize(call.sites); ++site)
+      longest = std::max(longest, execution.computing(site));
+    for (int site = 0; site < std::ssize(call.sites); ++site)
+      engine_.job->times().Add(*call.sites[site], taken - longest, execution.computing(site));
+    if (engine_.observer != nullptr) {
+      const Status& status = execution.status();
+      engine_.observer->Observe({call.bound.op->name, call.home().name(), call.pool->name,
+                                 status.ok() ? "OK" : status.error().reason(),
+                                 received_ - arrival_.time, taken - longest, longest});
+    }
+    call.loads.clear();
+  }
+
+  void Accumulate() {
+    Phase phase;
+    for (AdmittedCall& call : calls_) {
+      const Status added = accumulation_->Add(call, executions_[call.index], phase);
+      if (added.ok()) continue;
+      phase = {};
+      return Finish(added.error());
+    }
+    Run(std::move(phase), &Running::AfterAccumulating);
+  }
+
+  void AfterAccumulating() { Finish(SetGradients()); }
+
+  Status SetGradients() {
+    LOSSD_ASSIGN_OR_RETURN(Gradients gradients, std::move(*accumulation_).Take());
+    LOSSD_RETURN_IF_ERROR(cancellation_.Check());
+    return engine_.trainer().SetGradients(*ticket_, std::move(gradients));
+  }
+
+  Status Keep() {
+    std::vector<NewTensor> to_keep;
+    for (const AdmittedCall& call : calls_) {
+      std::optional<DeviceTensor>& output = results_[call.index].output;
+      if (!call.keep || !output) continue;
+      to_keep.push_back({*call.keep, output->dtype, output->shape, output->memory});
+      output.reset();
+    }
+    if (to_keep.empty()) return Ok{};
+    LOSSD_RETURN_IF_ERROR(cancellation_.Check());
+    LOSSD_ASSIGN_OR_RETURN(const std::vector<StoredPtr> kept,
+                           engine_.store().Insert(std::move(to_keep)));
+    auto next = kept.begin();
+    for (const AdmittedCall& call : calls_) {
+      if (call.keep) results_[call.index].kept = (*next++)->info;
+    }
+    return Ok{};
+  }
+
+  // The memory is free by the time that the client hears back.
+  void Finish(const Status& status) {
+    accumulation_.reset();
+    executions_.clear();
+    calls_.clear();
+    if (!status.ok()) results_.clear();
+    grant_.reset();
+    status.ok() ? done_(std::move(results_)) : done_(status.error());
+  }
+
+  const Engine engine_;
+  const std::optional<Ticket> ticket_;
+  std::vector<AdmittedCall> calls_;
+  const Computation::Arrival arrival_;
+  const Cancellation cancellation_;
+  Computation::Done done_;
+  const Clock::time_point received_ = Clock::now();
+  Access::Grant grant_;
+  std::deque<Execution> executions_;
+  std::optional<Accumulation> accumulation_;
+  std::vector<CallResult> results_;
+};
 
 }  // namespace
 
@@ -214,20 +239,20 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
   }
   if (!error.violations.empty()) return error;
 
-  LOSSD_RETURN_IF_ERROR(PlaceCalls(engine.pools, *pool, *default_device, calls));
-  LOSSD_RETURN_IF_ERROR(CheckQueues(calls, engine.max_queued_calls));
-  PlaceResults(request.result_region, calls);
-  LOSSD_RETURN_IF_ERROR(Admit(calls, request.max_result_bytes));
-  return Computation(engine, std::move(calls), request.ticket, arrival);
+  LOSSD_ASSIGN_OR_RETURN(std::vector<PlacedCall> placed,
+                         PlaceCalls(engine.pools, *pool, *default_device, std::move(calls)));
+  LOSSD_RETURN_IF_ERROR(CheckQueues(placed, engine.max_queued_calls));
+  LOSSD_ASSIGN_OR_RETURN(std::vector<AdmittedCall> admitted, Admit(std::move(placed), request));
+  return Computation(engine, std::move(admitted), request.ticket, arrival);
 }
 
 std::vector<Upload> Computation::Uploads() const {
   std::vector<Upload> uploads;
-  for (const CheckedCall& call : calls_) {
-    for (const CheckedArgument& argument : call.arguments) {
-      if (argument.tensor && argument.tensor->streamed) {
-        uploads.push_back({argument.name, argument.buffer});
-      }
+  for (const AdmittedCall& call : calls_) {
+    for (size_t i = 0; i < call.arguments.size(); ++i) {
+      const CheckedArgument& argument = call.arguments[i];
+      if (argument.tensor && argument.tensor->streamed)
+        uploads.push_back({argument.name, call.inputs[i]});
     }
   }
   return uploads;
@@ -235,18 +260,17 @@ std::vector<Upload> Computation::Uploads() const {
 
 int64_t Computation::ResultBytes() const { return server::ResultBytes(calls_); }
 
-void Computation::Run(Cancellation cancellation, Done done) && {
+void Computation::Run(const Cancellation& cancellation, Done done) && {
   std::vector<std::string> residents;
   for (const CheckedCall& call : calls_) {
     for (const CheckedArgument& argument : call.arguments) {
       if (argument.resident != nullptr) residents.push_back(argument.resident->info.name);
     }
   }
-  const std::shared_ptr<Running> running(new Running{engine_, std::move(ticket_), std::move(calls_),
-                                                     std::move(cancellation), std::move(done),
-                                                     arrival_});
-  engine_.store().access().Acquire(Access::Mode::kUse, std::move(residents), running->cancellation,
-                                   std::bind_front(Start, running));
+  const auto running = std::make_shared<Running>(engine_, std::move(ticket_), std::move(calls_),
+                                                 arrival_, cancellation, std::move(done));
+  engine_.store().access().Acquire(Access::Mode::kUse, std::move(residents), cancellation,
+                                   std::bind_front(&Running::Start, running));
 }
 
 }  // namespace lossd::server

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
-#include "server/engine/checked_call.h"
+#include "server/engine/admission.h"
 
 namespace lossd::server {
 
@@ -25,22 +25,22 @@ class Computation {
   // Checks, places and admits. Never waits, and reports every fault of the first step that fails.
   static Result<Computation> Prepare(const Engine& engine, const ComputeRequest& request);
 
-  // The buffers that the caller must fill before Run, in the order of the stream.
+  // The memory that the caller must fill before Run, in the order of the stream.
   std::vector<Upload> Uploads() const;
 
   // Of the tensors that go back to the client in messages.
   int64_t ResultBytes() const;
 
-  const Device& first_device() const { return *calls_.front().device; }
+  const Device& first_device() const { return calls_.front().home(); }
 
   // Starts every call on its device. `done` runs once, on any thread and maybe before this returns,
   // when all have ended and their inputs and workspace are free. Outputs are kept, and gradients
   // added, only if every call succeeded. A cancellation ends the queued calls at once, and stops
   // those that are running.
-  void Run(Cancellation cancellation, Done done) &&;
+  void Run(const Cancellation& cancellation, Done done) &&;
 
  private:
-  Computation(Engine engine, std::vector<CheckedCall> calls, std::optional<Ticket> ticket,
+  Computation(Engine engine, std::vector<AdmittedCall> calls, std::optional<Ticket> ticket,
               const Arrival& arrival)
       : engine_(std::move(engine)),
         ticket_(std::move(ticket)),
@@ -50,7 +50,7 @@ class Computation {
   Engine engine_;
   std::optional<Ticket> ticket_;
   Arrival arrival_;
-  std::vector<CheckedCall> calls_;
+  std::vector<AdmittedCall> calls_;
 };
 
 }  // namespace lossd::server

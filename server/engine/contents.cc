@@ -1,6 +1,7 @@
 #include "server/engine/contents.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
@@ -16,7 +17,7 @@ namespace {
 // The type and shape that new values of `part` must have.
 Result<Operand> Expected(const Engine& engine, const Part& part, const Resident& resident) {
   LOSSD_RETURN_IF_ERROR(CheckWritable(resident, "overwritten"));
-  if (resident.devices.size() > 1) {
+  if (resident.devices.size() > 1 && resident.shards.empty()) {
     return Violation{.reason = reason::kDeviceMismatch,
                      .arguments = {"name"},
                      .message = Quote(resident.name) + " is replicated, so cannot be overwritten.",
@@ -29,13 +30,12 @@ Result<Operand> Expected(const Engine& engine, const Part& part, const Resident&
                  std::move(shape)};
 }
 
-Result<bool> HaveEqualBytes(const BufferPtr& a, const BufferPtr& b) {
+Result<bool> HaveEqualBytes(const TensorMemory& a, const TensorMemory& b) {
   int64_t offset = 0;
   bool equal = true;
-  LOSSD_RETURN_IF_ERROR(ReadPieces(a, [&](ByteSpan piece) -> Status {
+  LOSSD_RETURN_IF_ERROR(a.Read([&](ByteSpan piece) -> Status {
     if (!equal) return Ok{};
-    LOSSD_ASSIGN_OR_RETURN(const SharedBytes other,
-                           b->device->Download(b, offset, std::ssize(piece)));
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes other, b.Download(offset, std::ssize(piece)));
     equal = std::ranges::equal(piece, other.bytes);
     offset += std::ssize(piece);
     return Ok{};
@@ -43,25 +43,35 @@ Result<bool> HaveEqualBytes(const BufferPtr& a, const BufferPtr& b) {
   return equal;
 }
 
-Result<Resident> Replace(const Engine& engine, const Part& part, BufferPtr values) {
+Result<TensorMemory> InLayout(TensorMemory values, const Layout& layout, const Operand& type) {
+  if (values.layout() == layout) return values;
+  LOSSD_ASSIGN_OR_RETURN(TensorMemory moved,
+                         TensorMemory::AllocateToStay(layout, type.dtype, type.shape));
+  int64_t offset = 0;
+  for (const BufferPtr& buffer : moved.buffers)
+    LOSSD_RETURN_IF_ERROR(values.CopyTo(*buffer, std::exchange(offset, offset + buffer->size())));
+  return moved;
+}
+
+Result<Resident> Replace(const Engine& engine, const Part& part, TensorMemory values) {
   LOSSD_ASSIGN_OR_RETURN(const StoredPtr before, engine.store().Find(part.resident));
   // It may have moved, or changed its group, while the values were on their way.
   LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, before->info));
-  if (ByteCount(expected.dtype, expected.shape) != values->size()) {
+  if (ByteCount(expected.dtype, expected.shape) != values.size()) {
     return Violation{.reason = reason::kStaleVersion,
                      .arguments = {"name"},
                      .message = Quote(before->info.name) + " has changed during the upload.",
                      .fix = "write it again."};
   }
-  LOSSD_ASSIGN_OR_RETURN(values, before->replicas[0]->device->Bring(values));
+  LOSSD_ASSIGN_OR_RETURN(values, InLayout(std::move(values), before->values.layout(), expected));
   if (part.state.empty()) {
     // Every rank loads the same weights, and a late one must not make the others' passes stale.
-    LOSSD_ASSIGN_OR_RETURN(const bool equal, HaveEqualBytes(values, before->replicas[0]));
+    LOSSD_ASSIGN_OR_RETURN(const bool equal, HaveEqualBytes(values, before->values));
     if (equal) return before->info;
   }
   const auto replace = [&](StoredTensor& tensor) -> Status {
     if (part.state.empty()) {
-      tensor.replicas = {values};
+      tensor.values = values;
       tensor.CountVersion();
     } else {
       tensor.optimizer.tensors[part.state] = {expected.shape, values};
@@ -74,8 +84,8 @@ Result<Resident> Replace(const Engine& engine, const Part& part, BufferPtr value
 
 }  // namespace
 
-Result<BufferPtr> PrepareOverwrite(const Engine& engine, const Part& part,
-                                   const InlineTensor& tensor) {
+Result<TensorMemory> PrepareOverwrite(const Engine& engine, const Part& part,
+                                      const InlineTensor& tensor) {
   LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
   LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store().Find(part.resident));
   LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, stored->info));
@@ -91,26 +101,26 @@ Result<BufferPtr> PrepareOverwrite(const Engine& engine, const Part& part,
         .actual = actual,
         .fix = "give values of that type and shape."};
   }
-  Device& device = *stored->replicas[0]->device;
   const ActingFor acting(engine.NewClaimant());
   LOSSD_ASSIGN_OR_RETURN(
-      BufferPtr buffer,
-      AllocatePart(device, ByteCount(tensor.dtype, tensor.shape), stored->info,
+      TensorMemory memory,
+      AllocatePart(stored->values.layout(), tensor.dtype, tensor.shape, stored->info,
                    part.state.empty() ? MemoryPart::kWeights : MemoryPart::kState, "tensor"));
-  LOSSD_RETURN_IF_ERROR(device.Upload(tensor.bytes, *buffer, 0));
-  return buffer;
+  LOSSD_RETURN_IF_ERROR(memory.Upload(tensor.bytes, 0));
+  return memory;
 }
 
-void Overwrite(const Engine& engine, Part part, BufferPtr values, const Cancellation& cancellation,
-               ResidentDone done) {
+void Overwrite(const Engine& engine, Part part, TensorMemory values,
+               const Cancellation& cancellation, ResidentDone done) {
   const std::vector<std::string> names = {part.resident.name};
-  Result<std::shared_ptr<void>> load = JoinQueue(*values->device, engine.max_queued_calls);
+  Result<std::shared_ptr<void>> load =
+      JoinQueue(*values.buffers[0]->device, engine.max_queued_calls);
   if (!load.ok()) return done(std::move(load).error());
   auto start = [engine, cancellation, load = *std::move(load), part = std::move(part),
                 values = std::move(values),
                 done = std::move(done)](Result<Access::Grant> grant) mutable {
     if (!grant.ok()) return done(std::move(grant).error());
-    Device* const device = values->device;
+    Device* const device = values.buffers[0]->device;
     auto take_turn = [engine, load = std::move(load), part = std::move(part),
                       values = std::move(values), grant = *std::move(grant),
                       done = std::move(done)](const DeviceTurn& turn) mutable {

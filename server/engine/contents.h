@@ -14,11 +14,11 @@ struct Part {
 };
 
 // Checks and admits new values, and uploads their inline bytes. If they are streamed, the caller
-// fills the buffer before Overwrite.
-Result<BufferPtr> PrepareOverwrite(const Engine& engine, const Part& part,
-                                   const InlineTensor& tensor);
-void Overwrite(const Engine& engine, Part part, BufferPtr values, const Cancellation& cancellation,
-               ResidentDone done);
+// fills the memory before Overwrite.
+Result<TensorMemory> PrepareOverwrite(const Engine& engine, const Part& part,
+                                      const InlineTensor& tensor);
+void Overwrite(const Engine& engine, Part part, TensorMemory values,
+               const Cancellation& cancellation, ResidentDone done);
 
 }  // namespace lossd::server
 

@@ -1,7 +1,8 @@
 #include "server/engine/execution.h"
 
+#include <algorithm>
 #include <bit>
-#include <cstring>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
@@ -14,25 +15,17 @@
 namespace lossd::server {
 namespace {
 
-// Up to 8 bytes of a buffer, in the low bytes of the result.
-Result<uint64_t> ReadWord(const BufferPtr& buffer, int64_t offset, int size) {
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes read, buffer->device->Download(buffer, offset, size));
-  uint64_t word = 0;
-  std::memcpy(&word, read.bytes.data(), size);
-  return word;
-}
-
 // One element, in memory of its own that kernels::Load may read as any type.
 struct Element {
   alignas(uint64_t) std::byte bytes[sizeof(uint64_t)] = {};
 };
 
 // Zero if the device fails just then; the call fails either way.
-Element ReadElement(const CheckedArgument& argument, int64_t index) {
-  const int size = ElementSize(argument.dtype);
-  const Result<uint64_t> word = ReadWord(argument.buffer, index * size, size);
+Element ReadElement(DType dtype, const TensorMemory& memory, int64_t index) {
+  const int size = ElementSize(dtype);
+  const Result<SharedBytes> read = memory.Download(index * size, size);
   Element element;
-  if (word.ok()) std::memcpy(element.bytes, &*word, size);
+  if (read.ok()) std::ranges::copy(read->bytes, element.bytes);
   return element;
 }
 
@@ -43,15 +36,17 @@ std::string FormatElement(DType dtype, const Element& element) {
   return absl::StrCat(kernels::Load(kernels::IndicesIn{element.bytes, dtype}, 0));
 }
 
-Violation Explain(const Program::Check& check, const CheckedArgument& argument, int64_t index) {
+Violation ExplainCheck(const AdmittedCall& call, const CallPlan::Check& check, int64_t index) {
+  const CheckedArgument& argument = *FindNamed(call.arguments, check.argument);
+  const TensorMemory& memory = call.inputs[&argument - call.arguments.data()];
   std::vector<int64_t> position = PositionOf(index, argument.shape);
   const BadElement bad = {
       .index = index,
       .where = Quote(argument.name) + (position.empty() ? "" : FormatShape(position)),
-      .value = FormatElement(argument.dtype, ReadElement(argument, index)),
+      .value = FormatElement(argument.dtype, ReadElement(argument.dtype, memory, index)),
       .integer_at =
           [&](int64_t i) {
-            const Element element = ReadElement(argument, i);
+            const Element element = ReadElement(argument.dtype, memory, i);
             return kernels::Load(kernels::IndicesIn{element.bytes, argument.dtype}, 0);
           },
   };
@@ -62,17 +57,31 @@ Violation Explain(const Program::Check& check, const CheckedArgument& argument, 
   return violation;
 }
 
-Status CheckValues(const CheckedCall& call, const Program::Stage& stage) {
+// Of the checks that have been read.
+Status CheckValues(const AdmittedCall& call, const Executor::Words& words) {
   Violations violations;
-  for (const Program::Check& check : stage.checks) {
-    LOSSD_ASSIGN_OR_RETURN(const uint64_t first_bad,
-                           ReadWord(call.workspace, check.slot_offset, sizeof(int64_t)));
-    if (first_bad == kernels::kNoneBad) continue;
-    violations.push_back(Explain(check, *FindNamed(call.arguments, check.argument),
-                                 static_cast<int64_t>(first_bad)));
+  for (const CallPlan::Check& check : call.plan.checks) {
+    const int64_t first_bad = words[check.slot].value_or(kernels::kNoneBad);
+    if (first_bad != kernels::kNoneBad) violations.push_back(ExplainCheck(call, check, first_bad));
   }
   if (!violations.empty()) return Error{std::move(violations)};
   return Ok{};
+}
+
+std::vector<Executor::Site> SitesOf(const AdmittedCall& call) {
+  std::vector<Executor::Site> sites;
+  for (size_t site = 0; site < call.sites.size(); ++site) {
+    const BufferPtr& workspace = call.workspaces[site];
+    sites.push_back({{workspace},
+                     Scratch(workspace->address(), workspace->size())
+                         .subspan(call.plan.workspace_bytes[site])});
+  }
+  if (sites.size() == 1) return sites;
+  std::vector<BufferPtr>& at_home = sites[call.bound.home].buffers;
+  for (const TensorMemory& input : call.inputs) at_home.push_back(input.On(&call.home()));
+  for (size_t i = 0; i < call.results.size(); ++i)
+    sites[call.plan.results[i].site].buffers.push_back(call.results[i]);
+  return sites;
 }
 
 // To one of eight sizes for each power of two, so that a device can reuse what it has freed.
@@ -83,84 +92,135 @@ int64_t RoundedUp(int64_t rows) {
 
 }  // namespace
 
-Status Execution::Begin() {
-  LOSSD_RETURN_IF_ERROR(CopySharedArguments(call_));
-  memory_.workspace = call_.workspace->address();
-  for (const CheckedArgument& argument : call_.arguments) {
-    if (argument.resident != nullptr && argument.resident->On(call_.device) == nullptr) {
-      LOSSD_RETURN_IF_ERROR(call_.device->Copy(argument.resident->Readable(), *argument.buffer));
-    }
-    memory_.arguments[argument.name] = argument.buffer->address();
-  }
-  for (const BufferPtr& result : call_.results) memory_.results.push_back(result->address());
-  stages_ = Program(call_.bound, &memory_).stages();
-  return Ok{};
+Execution::Execution(AdmittedCall& call, Cancellation cancellation, Claimant claimant,
+                     std::function<void()> when_over)
+    : call_(call),
+      cancellation_(std::move(cancellation)),
+      claimant_(claimant),
+      when_over_(std::move(when_over)),
+      sites_(call.sites.size()) {
+  CallPlan plan = Emit();
+  awaited_count_ = plan.awaited_count;
+  executor_.emplace(std::move(plan.schedule), SitesOf(call), plan.words);
 }
 
-TaskState Execution::LaunchLoops(const Cancellation& cancellation, Stream& stream) {
-  // A GPU stands idle at each pause.
-  const int64_t turns_at_once = call_.device->UsesHostMemory() ? 1 : 4;
-  const Scratch scratch =
-      Scratch(call_.workspace->address(), call_.workspace->size()).subspan(call_.workspace_bytes);
-  for (; loop_ < stages_[stage_].loops.size(); ++loop_, turn_ = 0) {
-    const Program::Loop& loop = stages_[stage_].loops[loop_];
-    while (turn_ < loop.turns) {
-      for (const Kernel& kernel : loop.kernels(turn_++))
-        stream.LaunchCancellable(kernel, scratch, cancellation);
-      if (turn_ < loop.turns && turn_ % turns_at_once == 0) return TaskState::kPaused;
-    }
+CallPlan Execution::Emit() const {
+  CallPlan::Memory memory = {.words = executor_ ? executor_->words()
+                                                : Executor::Words(call_.plan.words)};
+  for (size_t i = 0; i < call_.inputs.size(); ++i) {
+    std::vector<const std::byte*>& shards = memory.arguments[call_.arguments[i].name];
+    for (const BufferPtr& buffer : call_.inputs[i].buffers) shards.push_back(buffer->address());
   }
+  for (const BufferPtr& result : call_.results) memory.results.push_back(result->address());
+  for (const BufferPtr& workspace : call_.workspaces)
+    memory.workspaces.push_back(workspace->address());
+  return CallPlan::Of(call_.bound, &memory);
+}
+
+void Execution::AddTasks(Phase& phase) {
+  const bool shares_results =
+      std::ranges::any_of(call_.shared_results, &std::optional<SharedResult>::has_value);
+  const bool has_copies = !has_begun_ || (executor_->IsLastStage() && shares_results);
+  for (int site = 0; site < std::ssize(sites_); ++site) {
+    if (executor_->HasWork(site) || (site == call_.bound.home && has_copies))
+      phase.Add(*call_.sites[site], std::bind_front(&Execution::TakeTurn, this, site));
+  }
+}
+
+void Execution::AfterPhase() {
+  if (IsOver()) return;
+  for (const SiteState& site : sites_) {
+    if (status_.ok()) status_ = site.status;
+  }
+  if (!IsOver()) status_ = EndStage();
+  if (!IsOver()) return;
+  executor_->Release();
+  when_over_();
+}
+
+TaskState Execution::TakeTurn(int site, const DeviceTurn& turn) {
+  const auto started = std::chrono::steady_clock::now();
+  const Result<TaskState> state = turn.ok() ? Advance(site, *turn) : turn.error();
+  sites_[site].computing += std::chrono::steady_clock::now() - started;
+  if (state.ok() && *state == TaskState::kPaused) return *state;
+  if (!state.ok()) sites_[site].status = state.error();
+  if (sites_.size() == 1) AfterPhase();  // It need not wait for the phase's other calls.
   return TaskState::kDone;
 }
 
-Status Execution::AllocateLateResult(Program::LateResult late) {
-  LOSSD_ASSIGN_OR_RETURN(const uint64_t rows,
-                         ReadWord(call_.results[late.count], 0, sizeof(int64_t)));
-  const Program::ResultSpec& spec = call_.result_specs[late.values];
-  Result<BufferPtr> values = call_.device->ReserveAndAllocate(
-      ByteCount(spec.dtype, {{RoundedUp(static_cast<int64_t>(rows)), spec.shape[1]}}));
-  if (!values.ok()) return ForGradient(std::move(values).error(), call_, spec.name);
-  memory_.results[late.values] = (*values)->address();
-  call_.results[late.values] = *std::move(values);
-  stages_ = Program(call_.bound, &memory_).stages();
-  return Ok{};
-}
-
-Result<TaskState> Execution::Advance(const Cancellation& cancellation, Stream& stream) {
-  if (stages_.empty()) LOSSD_RETURN_IF_ERROR(Begin());
-  for (; stage_ < stages_.size(); ++stage_, loop_ = 0) {
-    const TaskState state = LaunchLoops(cancellation, stream);
-    LOSSD_RETURN_IF_ERROR(stream.Finish());
-    LOSSD_RETURN_IF_ERROR(cancellation.Check());
+Result<TaskState> Execution::Advance(int site, Stream& stream) {
+  if (site == call_.bound.home && !std::exchange(has_begun_, true))
+    LOSSD_RETURN_IF_ERROR(CopyArguments());
+  while (true) {
+    LOSSD_ASSIGN_OR_RETURN(const TaskState state,
+                           executor_->Advance(site, *call_.sites[site], cancellation_, stream));
     if (state == TaskState::kPaused) return state;
-    LOSSD_RETURN_IF_ERROR(CheckValues(call_, stages_[stage_]));
-    if (const auto late = stages_[stage_].counts) LOSSD_RETURN_IF_ERROR(AllocateLateResult(*late));
+    if (executor_->IsLastStage()) break;
+    if (sites_.size() > 1) return state;
+    LOSSD_RETURN_IF_ERROR(EndStage());
   }
   LOSSD_RETURN_IF_ERROR(CopySharedResults(call_));
   return TaskState::kDone;
 }
 
+Status Execution::CopyArguments() const {
+  for (size_t i = 0; i < call_.inputs.size(); ++i) {
+    const StoredPtr& resident = call_.arguments[i].resident;
+    if (resident != nullptr && resident->values.On(&call_.home()) == nullptr)
+      LOSSD_RETURN_IF_ERROR(resident->values.CopyTo(*call_.inputs[i].buffers[0], 0));
+  }
+  return CopySharedArguments(call_);
+}
+
+Status Execution::EndStage() {
+  LOSSD_RETURN_IF_ERROR(CheckValues(call_, executor_->words()));
+  if (awaited_count_ && executor_->words()[*awaited_count_]) {
+    LOSSD_RETURN_IF_ERROR(AllocateLateResults(Emit()));
+    CallPlan plan = Emit();
+    awaited_count_ = plan.awaited_count;
+    executor_->Reload(std::move(plan.schedule));
+  }
+  executor_->NextStage();
+  return Ok{};
+}
+
+Status Execution::AllocateLateResults(const CallPlan& plan) {
+  const ActingFor acting(claimant_);
+  for (size_t i = 0; i < plan.results.size(); ++i) {
+    const ResultSpec& spec = plan.results[i];
+    if (spec.bytes() <= call_.results[i]->size()) continue;
+    Result<BufferPtr> values = call_.sites[spec.site]->ReserveAndAllocate(
+        ByteCount(spec.dtype, {{RoundedUp(spec.shape[0]), spec.shape[1]}}));
+    if (!values.ok()) return ForGradient(std::move(values).error(), call_, spec.name);
+    call_.results[i] = *std::move(values);
+  }
+  return Ok{};
+}
+
 CallResult Execution::Results() const {
-  using Role = Program::ResultSpec::Role;
-  CallResult result = {.device = call_.device->name()};
-  std::vector<DeviceTensor> gradients;
+  using Role = ResultSpec::Role;
+  CallResult result = {.device = call_.home().name()};
+  std::map<std::string, DeviceTensor> gradients;
   for (size_t i = 0; i < call_.results.size(); ++i) {
-    const Program::ResultSpec& spec = call_.result_specs[i];
+    const ResultSpec& spec = call_.plan.results[i];
     if (!call_.Returns(spec)) continue;
-    DeviceTensor tensor = {spec.name, spec.dtype, spec.shape, call_.results[i]};
-    if (call_.shared_results[i]) tensor.shared_offset = call_.shared_results[i]->offset;
+    DeviceTensor tensor = {spec.name, spec.dtype, spec.shape, {{call_.results[i]}, spec.is_shard}};
+    if (const auto& shared = call_.shared_results[i]) tensor.shared_offset = shared->offset;
     if (spec.role == Role::kOutput) {
       result.output = std::move(tensor);
-    } else {
-      (spec.role == Role::kGradient ? gradients : result.extras).push_back(std::move(tensor));
+    } else if (spec.role == Role::kExtra) {
+      result.extras.push_back(std::move(tensor));
+    } else if (const auto [whole, is_first] = gradients.emplace(spec.name, tensor); !is_first) {
+      whole->second.shape[0] += spec.shape[0];
+      whole->second.memory.buffers.push_back(call_.results[i]);
     }
   }
   for (const std::string& name : call_.bound.wrt) {
-    if (!call_.bound.Accumulates(name)) result.gradients.push_back(*FindNamed(gradients, name));
+    if (!call_.bound.Accumulates(name)) result.gradients.push_back(std::move(gradients.at(name)));
   }
   for (const CheckedArgument& argument : call_.arguments) {
-    const bool misplaced = !argument.devices.empty() && !argument.IsOn(call_.device);
-    const bool absent = argument.resident && argument.resident->On(call_.device) == nullptr;
+    const bool misplaced = !argument.devices.empty() && !argument.IsOn(&call_.home());
+    const bool absent = argument.resident && argument.resident->values.On(&call_.home()) == nullptr;
     if (misplaced || absent) result.copied.push_back(argument.name);
     if (argument.resident) result.versions[argument.name] = argument.resident->info.version;
   }

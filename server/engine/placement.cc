@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/engine/sharding.h"
 
 namespace lossd::server {
 namespace {
@@ -27,7 +28,14 @@ int64_t CountOn(const Arguments& arguments, const Device* device) {
                        [&](const CheckedArgument* argument) { return argument->IsOn(device); });
 }
 
+bool HoldsShardsOf(const Pool& pool, const CheckedArgument& argument) {
+  return std::ranges::all_of(argument.resident->values.buffers,
+                             [&](const BufferPtr& shard) { return pool.Holds(shard->device); });
+}
+
 bool HoldsDevicesOf(const Pool& pool, const CheckedCall& call, const Device* default_device) {
+  const CheckedArgument* const cut = FindCut(call);
+  if (cut != nullptr && !HoldsShardsOf(pool, *cut)) return false;
   if (call.named_device != nullptr) return pool.Holds(call.named_device);
   const Arguments placed = PlacedArguments(call);
   if (placed.empty()) return default_device == nullptr || pool.Holds(default_device);
@@ -83,6 +91,18 @@ Violation OutsidePool(const Device& device, const Pool& pool) {
           .fix = "name a device of that pool, or a pool that holds " + device.name() + "."};
 }
 
+Violation ShardsOutsidePool(const CheckedArgument& argument, const Pool& pool) {
+  const std::string layout = argument.resident->values.layout().Describe();
+  return {.reason = reason::kDeviceMismatch,
+          .arguments = {argument.name},
+          .message = absl::StrCat(Quote(argument.name), " is ", layout,
+                                  ", but the request is pinned to ", Describe(pool), "."),
+          .expected = JoinWords(NamesOf(pool.devices)),
+          .actual = layout,
+          .fix = "shard " + Quote(argument.name) +
+                 " over that pool, or name a pool that holds all its devices."};
+}
+
 // A default is only a preference, so a failed one is skipped.
 Device* IfHealthy(Device* device) {
   return device != nullptr && device->IsHealthy() ? device : nullptr;
@@ -117,24 +137,27 @@ Violation Mismatch(const CheckedCall& call, const Arguments& placed, const Pool&
   std::string conflict = "the request is pinned to " + Describe(pool);
   if (!agreeing.empty()) conflict = AreOn(agreeing, right.name());
   if (call.named_device != nullptr) conflict = "the call names " + right.name();
-  const bool stays_put = std::ranges::any_of(placed, [&](const CheckedArgument* argument) {
-    return argument->IsTrained() && !argument->IsOn(&right);
-  });
+  const CheckedArgument* const firmest =
+      *std::ranges::max_element(placed, {}, [&](const CheckedArgument* argument) {
+        return std::pair(!argument->IsOn(&right), argument->StaysPut());
+      });
   return {.reason = reason::kDeviceMismatch,
           .arguments = misplaced,
           .message = absl::StrCat(JoinWords(clauses), ", but ", conflict, "."),
           .expected = right.name(),
           .actual = JoinWords(places),
           .fix = absl::StrCat("move ", JoinQuoted(misplaced), " to ", right.name(),
-                              MismatchAlternative(stays_put))};
+                              MismatchAlternative(*firmest))};
 }
 
 Result<Device*> PlaceCall(const CheckedCall& call, const Pool& pool, const Device* default_device) {
+  const CheckedArgument* const cut = FindCut(call);
+  if (cut != nullptr && !HoldsShardsOf(pool, *cut)) return ShardsOutsidePool(*cut, pool);
   const Arguments placed = PlacedArguments(call);
   Device* device = call.named_device;
   Arguments fixed = placed;  // Those that may not be copied.
   if (call.on_mismatch == OnMismatch::kCopy)
-    std::erase_if(fixed, [](const CheckedArgument* argument) { return !argument->IsTrained(); });
+    std::erase_if(fixed, [](const CheckedArgument* argument) { return !argument->StaysPut(); });
   if (device == nullptr)
     device = BestDeviceFor(fixed.empty() ? placed : fixed, pool, default_device);
   if (!pool.Holds(device)) return OutsidePool(*device, pool);
@@ -143,26 +166,49 @@ Result<Device*> PlaceCall(const CheckedCall& call, const Pool& pool, const Devic
   return device;
 }
 
+PlacedCall Settle(CheckedCall checked, const Pool& pool, Device* home) {
+  PlacedCall call = {std::move(checked), &pool, {home}};
+  if (const CheckedArgument* const cut = FindCut(call)) {
+    call.sites = cut->resident->values.layout().devices;
+    call.bound.home = static_cast<int>(std::ranges::find(call.sites, home) - call.sites.begin());
+    if (call.bound.home != 0) call.plan = CallPlan::Of(call.bound, nullptr);
+  }
+  for (Device* site : call.sites) call.loads.push_back(site->CountCall());
+  return call;
+}
+
+// Where a new tensor's shards would go.
+Result<const Pool*> PoolForShards(const Pools& pools, const Placement& placement) {
+  LOSSD_ASSIGN_OR_RETURN(const Pool* const named, pools.FindPool(placement.pool));
+  LOSSD_ASSIGN_OR_RETURN(const Device* const preferred,
+                         pools.FindDevice(placement.default_device, "default_device"));
+  if (named != nullptr) return named;
+  const auto holds = [&](const Pool& pool) {
+    return preferred == nullptr || pool.Holds(preferred);
+  };
+  return &*std::ranges::find_if(pools.pools(), holds);
+}
+
 }  // namespace
 
-Status PlaceCalls(const Pools& pools, const Pool* named_pool, Device* default_device,
-                  std::vector<CheckedCall>& calls) {
+Result<std::vector<PlacedCall>> PlaceCalls(const Pools& pools, const Pool* named_pool,
+                                           Device* default_device, std::vector<CheckedCall> calls) {
   default_device = IfHealthy(default_device);
   const Pool& pool =
       named_pool != nullptr ? *named_pool : FirstPoolThatHolds(pools, calls, default_device);
   Error error;
+  std::vector<PlacedCall> placed;
+  placed.reserve(calls.size());
   for (CheckedCall& call : calls) {
     const Result<Device*> device = PlaceCall(call, pool, default_device);
     if (device.ok()) {
-      call.pool = &pool;
-      call.device = *device;
-      call.load = call.device->CountCall();  // At once, so that the next call sees it.
+      placed.push_back(Settle(std::move(call), pool, *device));  // The next call sees its load.
     } else {
       call.Report(device.error().violations, error);
     }
   }
   if (!error.violations.empty()) return error;
-  return Ok{};
+  return placed;
 }
 
 Result<Device*> PlaceTensor(const Pools& pools, const Placement& placement) {
@@ -181,6 +227,27 @@ Result<Device*> PlaceTensor(const Pools& pools, const Placement& placement) {
   }
   LOSSD_RETURN_IF_ERROR(device->Health());
   return device;
+}
+
+Result<Layout> LayOutTensor(const Pools& pools, const Placement& placement, DType dtype,
+                            const Shape& shape) {
+  if (placement.sharded && !placement.device.empty()) {
+    Violation both = BadOption("sharded", "True", "False when 'device' is given",
+                               "leave one out; 'pool' chooses the devices of shards.");
+    both.arguments.emplace_back("device");
+    return both;
+  }
+  if (placement.device.empty()) {
+    LOSSD_ASSIGN_OR_RETURN(const Pool* const pool, PoolForShards(pools, placement));
+    const Layout shards = {pool->HealthyDevices(), /*is_sharded=*/true};
+    if (placement.sharded && shards.devices.empty()) return pool->devices.front()->Health().error();
+    const Rows rows = RowsOf(shape);
+    if (placement.sharded ||
+        NeedsShards(shards.devices, rows.count, ByteCount(dtype, {{rows.width}})))
+      return shards;
+  }
+  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(pools, placement));
+  return Layout{{device}};
 }
 
 }  // namespace lossd::server

@@ -9,12 +9,24 @@
 
 namespace lossd::server {
 
-// Gives each call its device, all in one pool. `named_pool` and `default_device` may be null.
-Status PlaceCalls(const Pools& pools, const Pool* named_pool, Device* default_device,
-                  std::vector<CheckedCall>& calls);
+struct PlacedCall : CheckedCall {
+  Device& home() const { return *sites[bound.home]; }
 
-// The device of a new tensor or module.
+  const Pool* pool = nullptr;
+  std::vector<Device*> sites;                // Its one device, or those of its shards.
+  std::vector<std::shared_ptr<void>> loads;  // Count the call on them.
+};
+
+// Gives each call its devices, all in one pool. `named_pool` and `default_device` may be null.
+Result<std::vector<PlacedCall>> PlaceCalls(const Pools& pools, const Pool* named_pool,
+                                           Device* default_device, std::vector<CheckedCall> calls);
+
+// The device of a new module, or of a tensor that is whole.
 Result<Device*> PlaceTensor(const Pools& pools, const Placement& placement);
+
+// Of a tensor of that type and shape.
+Result<Layout> LayOutTensor(const Pools& pools, const Placement& placement, DType dtype,
+                            const Shape& shape);
 
 }  // namespace lossd::server
 

@@ -10,9 +10,10 @@
 namespace lossd::server {
 namespace {
 
-Result<SharedBytes> CopyOut(const BufferPtr& buffer, int64_t offset, int64_t size) {
-  LOSSD_ASSIGN_OR_RETURN(SharedBytes piece, buffer->device->Download(buffer, offset, size));
-  if (piece.owner != buffer) return piece;
+Result<SharedBytes> CopyOut(const TensorMemory& memory, int64_t offset, int64_t size) {
+  LOSSD_ASSIGN_OR_RETURN(SharedBytes piece, memory.Download(offset, size));
+  const auto is_viewed = [&](const BufferPtr& buffer) { return piece.owner == buffer; };
+  if (std::ranges::none_of(memory.buffers, is_viewed)) return piece;
   const std::shared_ptr<std::byte[]> copy = std::make_unique_for_overwrite<std::byte[]>(size);
   std::ranges::copy(piece.bytes, copy.get());
   return SharedBytes{{copy.get(), piece.bytes.size()}, copy};
@@ -34,14 +35,14 @@ void Reading::Read(int64_t offset, int64_t size, const Cancellation& cancellatio
                    Done<SharedBytes> done) {
   auto copy = [=, done = std::move(done)](Result<Hold> hold) mutable {
     if (!hold.ok()) return done(std::move(hold).error());
-    Result<SharedBytes> piece = CopyOut(hold->buffer, offset, size);
+    Result<SharedBytes> piece = CopyOut(hold->memory, offset, size);
     *hold = {};
     done(std::move(piece));
   };
   std::unique_lock lock(mutex_);
   Hold held = hold_;
   lock.unlock();
-  if (held.buffer != nullptr) return copy(std::move(held));
+  if (!held.memory.buffers.empty()) return copy(std::move(held));
   TakeHold(cancellation, std::move(copy));
 }
 
@@ -55,9 +56,9 @@ void Reading::TakeHold(const Cancellation& cancellation, Done<Hold> done) {
   auto granted = [self = shared_from_this(),
                   done = std::move(done)](Result<Access::Grant> grant) mutable {
     if (!grant.ok()) return done(std::move(grant).error());
-    Result<BufferPtr> buffer = self->device_ == nullptr ? self->FindFirst() : self->FindAgain();
-    if (!buffer.ok()) return done(std::move(buffer).error());
-    Hold hold = {*std::move(grant), *std::move(buffer)};
+    Result<TensorMemory> memory = self->device_ == nullptr ? self->FindFirst() : self->FindAgain();
+    if (!memory.ok()) return done(std::move(memory).error());
+    Hold hold = {*std::move(grant), *std::move(memory)};
     {
       const std::lock_guard lock(self->mutex_);
       self->hold_ = hold;
@@ -68,10 +69,10 @@ void Reading::TakeHold(const Cancellation& cancellation, Done<Hold> done) {
                                    std::move(granted));
 }
 
-Result<BufferPtr> Reading::FindFirst() {
+Result<TensorMemory> Reading::FindFirst() {
   LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine_.store().Find(part_.resident));
   info_ = stored->info;
-  BufferPtr buffer = stored->Readable();
+  std::vector<BufferPtr> pieces = stored->values.Pieces();
   if (!part_.state.empty()) {
     const auto found = stored->optimizer.tensors.find(part_.state);
     if (found == stored->optimizer.tensors.end()) {
@@ -83,19 +84,23 @@ Result<BufferPtr> Reading::FindFirst() {
     }
     info_.dtype = DType::kFloat32;
     info_.shape = found->second.shape;
-    buffer = found->second.buffer;
+    pieces = found->second.memory.Pieces();
   }
-  device_ = buffer->device;
-  first_buffer_ = buffer;
-  return buffer;
+  device_ = pieces[0]->device;
+  first_pieces_.assign(pieces.begin(), pieces.end());
+  return TensorMemory{pieces, /*is_sharded=*/true};
 }
 
 // The reason is one after which clients start again by themselves.
-Result<BufferPtr> Reading::FindAgain() const {
+Result<TensorMemory> Reading::FindAgain() const {
   const Result<StoredPtr> now =
       engine_.store().Find({info_.name, info_.incarnation, info_.version});
-  BufferPtr buffer = first_buffer_.lock();
-  if (now.ok() && std::ranges::count((*now)->Buffers(), buffer) > 0) return buffer;
+  TensorMemory memory = {.is_sharded = true};
+  for (const std::weak_ptr<Buffer>& piece : first_pieces_) memory.buffers.push_back(piece.lock());
+  const auto is_kept = [&](const BufferPtr& piece) {
+    return std::ranges::count((*now)->Buffers(), piece) > 0;
+  };
+  if (now.ok() && std::ranges::all_of(memory.buffers, is_kept)) return memory;
   return Violation{
       .reason = Cancellation::kReason,
       .arguments = {"name"},

@@ -32,20 +32,20 @@ class Reading : public std::enable_shared_from_this<Reading> {
  private:
   struct Hold {
     Access::Grant grant;
-    BufferPtr buffer;
+    TensorMemory memory;
   };
 
   Reading(Engine engine, Part part) : engine_(std::move(engine)), part_(std::move(part)) {}
 
   void TakeHold(const Cancellation& cancellation, Done<Hold> done);
-  Result<BufferPtr> FindFirst();
-  Result<BufferPtr> FindAgain() const;
+  Result<TensorMemory> FindFirst();
+  Result<TensorMemory> FindAgain() const;
 
   const Engine engine_;
   const Part part_;
   Resident info_;
   const Device* device_ = nullptr;
-  std::weak_ptr<Buffer> first_buffer_;
+  std::vector<std::weak_ptr<Buffer>> first_pieces_;
   std::mutex mutex_;
   Hold hold_;
 };

@@ -89,13 +89,14 @@ struct Placement {
   std::string device;
   std::string default_device;
   std::string pool;
+  bool sharded = false;
 };
 
 struct DeviceTensor {
   std::string name;
   DType dtype = {};
   Shape shape;
-  BufferPtr buffer;
+  TensorMemory memory;
   std::optional<int64_t> shared_offset;  // If its bytes are in the result region.
 };
 
@@ -109,10 +110,10 @@ struct CallResult {
   std::map<std::string, int64_t> versions;
 };
 
-// A buffer that waits for an argument's streamed bytes.
+// Memory that waits for an argument's streamed bytes.
 struct Upload {
   std::string argument;
-  BufferPtr buffer;
+  TensorMemory memory;
 };
 
 inline constexpr size_t kMaxCalls = 1024;

@@ -1,5 +1,9 @@
 #include "server/engine/residents.h"
 
+#include <algorithm>
+#include <set>
+#include <utility>
+
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/engine/admission.h"
@@ -11,18 +15,21 @@
 namespace lossd::server {
 namespace {
 
-// Work that has been checked and admitted, and the device whose thread is to do it.
+// Work that has been checked and admitted.
 struct Task {
-  Device* device;
-  std::function<Status(Stream&)> fill;       // Writes only new buffers.
+  struct Fill {
+    Device* device;
+    std::function<Status(Stream&)> write;  // Only to new buffers.
+    std::shared_ptr<void> load;            // Counts it on its device.
+    Status status = Ok{};
+  };
+
+  std::vector<Fill> fills;
   std::function<Result<Resident>()> commit;  // Changes the store.
-  std::shared_ptr<void> load;                // Counts it on its device.
 };
 
-Result<Resident> Perform(const Task& task, const Cancellation& cancellation,
-                         const DeviceTurn& turn) {
-  LOSSD_ASSIGN_OR_RETURN(Stream & stream, turn);
-  LOSSD_RETURN_IF_ERROR(task.fill(stream));
+Result<Resident> Conclude(const Task& task, const Cancellation& cancellation) {
+  for (const Task::Fill& fill : task.fills) LOSSD_RETURN_IF_ERROR(fill.status);
   LOSSD_RETURN_IF_ERROR(cancellation.Check());
   return task.commit();
 }
@@ -30,27 +37,37 @@ Result<Resident> Perform(const Task& task, const Cancellation& cancellation,
 void Start(const Engine& engine, Result<Task> prepared, const Cancellation& cancellation,
            ResidentDone done) {
   if (!prepared.ok()) return done(std::move(prepared).error());
-  Device* const device = prepared->device;
-  Result<std::shared_ptr<void>> load = JoinQueue(*device, engine.max_queued_calls);
-  if (!load.ok()) return done(std::move(load).error());
-  prepared->load = *std::move(load);
-  auto take_turn = [task = *std::move(prepared), cancellation,
-                    done = std::move(done)](const DeviceTurn& turn) mutable {
-    Result<Resident> result = Perform(task, cancellation, turn);
-    task = {};  // Frees what it held before the client hears back.
-    done(std::move(result));
-  };
-  RunOnDevice(*device, cancellation, std::move(take_turn));
+  auto task = std::make_unique<Task>(*std::move(prepared));
+  Phase phase;
+  std::set<Device*> counted;
+  for (Task::Fill& fill : task->fills) {
+    if (counted.insert(fill.device).second) {
+      Result<std::shared_ptr<void>> load = JoinQueue(*fill.device, engine.max_queued_calls);
+      if (!load.ok()) return done(std::move(load).error());
+      fill.load = *std::move(load);
+    }
+    phase.Add(*fill.device, [&fill](const DeviceTurn& turn) {
+      fill.status = turn.ok() ? fill.write(*turn) : turn.error();
+      return TaskState::kDone;
+    });
+  }
+  std::move(phase).Run(cancellation,
+                       [task = std::move(task), cancellation, done = std::move(done)]() mutable {
+                         Result<Resident> result = Conclude(*task, cancellation);
+                         task.reset();  // Frees what it held before the client hears back.
+                         done(std::move(result));
+                       });
 }
 
 Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement& placement,
                         const std::string& blamed) {
   LOSSD_RETURN_IF_ERROR(engine.store().CheckNaming(tensor.naming));
-  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, placement));
+  LOSSD_ASSIGN_OR_RETURN(const Layout layout,
+                         LayOutTensor(engine.pools, placement, tensor.dtype, tensor.shape));
   const ActingFor acting(engine.NewClaimant());
   const Resident described = {.name = tensor.naming.name, .origin = tensor.naming.origin};
-  LOSSD_ASSIGN_OR_RETURN(tensor.buffer, AllocatePart(*device, ByteCount(tensor.dtype, tensor.shape),
-                                                     described, MemoryPart::kWeights, blamed));
+  LOSSD_ASSIGN_OR_RETURN(tensor.values, AllocatePart(layout, tensor.dtype, tensor.shape, described,
+                                                     MemoryPart::kWeights, blamed));
   return tensor;
 }
 
@@ -62,12 +79,16 @@ Result<Task> PrepareCreate(const Engine& engine, const CreateRequest& request,
   LOSSD_ASSIGN_OR_RETURN(
       NewTensor tensor,
       Admit(engine, {request.naming, request.dtype, request.shape}, request.placement, "shape"));
-  const auto fill_buffer = [fill, cancellation, buffer = tensor.buffer](Stream& stream) {
-    for (const Kernel& kernel : fill(buffer->address()))
-      stream.LaunchCancellable(kernel, {}, cancellation);
-    return stream.Finish();
-  };
-  return Task{tensor.buffer->device, fill_buffer, [=] { return Commit(engine, tensor); }};
+  Task task = {.commit = [=] { return Commit(engine, tensor); }};
+  for (const RowRange& rows : tensor.values.layout().Ranges(RowsOf(request.shape).count)) {
+    const BufferPtr& buffer = tensor.values.buffers[task.fills.size()];
+    task.fills.push_back({buffer->device, [=](Stream& stream) {
+                            for (const Kernel& kernel : fill(buffer->address(), rows))
+                              stream.LaunchCancellable(kernel, {}, cancellation);
+                            return stream.Finish();
+                          }});
+  }
+  return task;
 }
 
 Violation InTraining(const Resident& resident) {
@@ -77,50 +98,69 @@ Violation InTraining(const Resident& resident) {
           .fix = "take it out of its group first, or replicate a copy."};
 }
 
-// Leaves the resident on each of `devices`, and nowhere else if it `moves`. It must be held still.
-Result<Task> PrepareCopies(const Engine& engine, const ResidentRef& ref,
-                           const std::vector<Device*>& devices, bool moves) {
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store().Find(ref));
-  if (!moves && !source->info.group.empty()) return InTraining(source->info);
-  std::vector<std::pair<BufferPtr, BufferPtr>> copies;  // From, and to.
-  const ActingFor acting(engine.NewClaimant());
-  const auto copy = [&](const BufferPtr& from, Device* device,
-                        MemoryPart part) -> Result<BufferPtr> {
-    if (from->device == device) return from;
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr to,
-                           AllocatePart(*device, from->size(), source->info, part, "name"));
-    return copies.emplace_back(from, std::move(to)).second;
-  };
-  std::vector<BufferPtr> replicas;
-  for (Device* device : devices) {
-    const BufferPtr there = source->On(device);
-    LOSSD_ASSIGN_OR_RETURN(replicas.emplace_back(),
-                           copy(there ? there : source->Readable(), device, MemoryPart::kWeights));
+// A tensor in another layout. It shares the buffers that are in place; `task` fills the others.
+Result<TensorMemory> Rearrange(const TensorMemory& from, const Layout& to, DType dtype,
+                               const Shape& shape, const Resident& resident, MemoryPart part,
+                               Task& task) {
+  const Rows rows = RowsOf(shape);
+  const std::vector<RowRange> held = from.layout().Ranges(rows.count);
+  TensorMemory memory = {.is_sharded = to.is_sharded};
+  for (const RowRange& range : to.Ranges(rows.count)) {
+    Device* const device = to.devices[memory.buffers.size()];
+    const auto there = std::ranges::find(from.buffers, device, &Buffer::device);
+    if (there != from.buffers.end() && held[there - from.buffers.begin()] == range) {
+      memory.buffers.push_back(*there);
+      continue;
+    }
+    LOSSD_ASSIGN_OR_RETURN(
+        const TensorMemory fresh,
+        AllocatePart({{device}}, dtype, {range.count, rows.width}, resident, part, "name"));
+    const BufferPtr buffer = memory.buffers.emplace_back(fresh.buffers[0]);
+    const int64_t offset = ByteCount(dtype, {{range.first, rows.width}});
+    task.fills.push_back({device, [=](Stream&) { return from.CopyTo(*buffer, offset); }});
   }
+  return memory;
+}
+
+// With the replicas that it has already.
+Layout WithReplicasOf(const TensorMemory& values, const std::vector<Device*>& devices) {
+  Layout layout = values.layout().IsCut() ? Layout() : Layout{values.layout().devices};
+  for (Device* device : devices) {
+    if (std::ranges::count(layout.devices, device) == 0) layout.devices.push_back(device);
+  }
+  return layout;
+}
+
+// The resident must be held still.
+Result<Task> PrepareCopies(const Engine& engine, const StoredPtr& source, const Layout& layout) {
+  const Resident& info = source->info;
+  const ActingFor acting(engine.NewClaimant());
+  Task task;
+  LOSSD_ASSIGN_OR_RETURN(
+      const TensorMemory values,
+      Rearrange(source->values, layout, info.dtype, info.shape, info, MemoryPart::kWeights, task));
   OptimizerState state = source->optimizer;
   for (auto& [name, tensor] : state.tensors) {
-    LOSSD_ASSIGN_OR_RETURN(tensor.buffer, copy(tensor.buffer, devices.front(), MemoryPart::kState));
+    LOSSD_ASSIGN_OR_RETURN(tensor.memory, Rearrange(tensor.memory, layout, DType::kFloat32,
+                                                    tensor.shape, info, MemoryPart::kState, task));
   }
-
-  const auto fill = [copies](Stream& /*stream*/) -> Status {
-    for (const auto& [from, to] : copies) LOSSD_RETURN_IF_ERROR(to->device->Copy(from, *to));
-    return Ok{};
-  };
   const auto change = [=](StoredTensor& tensor) -> Status {
-    if (moves) tensor.replicas.clear();
-    for (const BufferPtr& replica : replicas) {
-      if (tensor.On(replica->device) == nullptr) tensor.replicas.push_back(replica);
+    // Replicas that another request has made meanwhile stay.
+    const TensorMemory before = std::exchange(tensor.values, values);
+    for (const BufferPtr& replica : before.buffers) {
+      if (layout.IsReplicated() && !before.is_sharded && values.On(replica->device) == nullptr)
+        tensor.values.buffers.push_back(replica);
     }
     tensor.optimizer = state;
     return Ok{};
   };
-  const auto commit = [=]() -> Result<Resident> {
+  task.commit = [=]() -> Result<Resident> {
     // By incarnation, in case another tensor took the name during the copy.
     LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored,
                            engine.store().Change(source->info.ref(), change));
     return stored->info;
   };
-  return Task{devices.front(), fill, commit};
+  return task;
 }
 
 // No step may come between a copy's start and its commit.
@@ -140,14 +180,16 @@ void StartHeldStill(const Engine& engine, const std::string& name,
 }
 
 Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Placement& to) {
-  if (to.device.empty()) {
+  if (to.device.empty() && !to.sharded) {
     return Violation{.reason = reason::kMissingArgument,
                      .arguments = {"device"},
                      .message = "'device' is missing.",
                      .fix = "name the device to move the tensor to."};
   }
-  LOSSD_ASSIGN_OR_RETURN(Device* const device, PlaceTensor(engine.pools, to));
-  return PrepareCopies(engine, ref, {device}, /*moves=*/true);
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store().Find(ref));
+  LOSSD_ASSIGN_OR_RETURN(const Layout layout,
+                         LayOutTensor(engine.pools, to, source->info.dtype, source->info.shape));
+  return PrepareCopies(engine, source, layout);
 }
 
 Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
@@ -156,17 +198,21 @@ Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
                          engine.pools.FindPool(name.empty() ? "default" : name));
   const std::vector<Device*> devices = pool->HealthyDevices();
   if (devices.empty()) return pool->devices.front()->Health().error();
-  return PrepareCopies(engine, ref, devices, /*moves=*/false);
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr source, engine.store().Find(ref));
+  if (!source->info.group.empty()) return InTraining(source->info);
+  return PrepareCopies(engine, source, WithReplicasOf(source->values, devices));
 }
 
 }  // namespace
 
-Result<BufferPtr> AllocatePart(Device& device, int64_t bytes, const Resident& resident,
-                               MemoryPart part, const std::string& blamed) {
-  Result<BufferPtr> buffer = device.AllocateToStay(bytes);
-  if (buffer.ok()) return buffer;
-  return ForPart(Blaming(std::move(buffer).error(), blamed), part,
-                 DescribeResident(resident.name, resident.origin));
+Result<TensorMemory> AllocatePart(const Layout& layout, DType dtype, const Shape& shape,
+                                  const Resident& resident, MemoryPart part,
+                                  const std::string& blamed) {
+  Result<TensorMemory> memory = TensorMemory::AllocateToStay(layout, dtype, shape);
+  if (memory.ok()) return memory;
+  const std::string who = DescribeResident(resident.name, resident.origin);
+  return ForPart(Blaming(std::move(memory).error(), blamed), part,
+                 layout.IsCut() ? who + ", " + layout.Describe() : who);
 }
 
 Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const Placement& placement,
@@ -174,7 +220,7 @@ Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const P
   LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
   LOSSD_ASSIGN_OR_RETURN(NewTensor admitted,
                          Admit(engine, {naming, tensor.dtype, tensor.shape}, placement, "tensor"));
-  LOSSD_RETURN_IF_ERROR(admitted.buffer->device->Upload(tensor.bytes, *admitted.buffer, 0));
+  LOSSD_RETURN_IF_ERROR(admitted.values.Upload(tensor.bytes, 0));
   return admitted;
 }
 

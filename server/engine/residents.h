@@ -12,11 +12,12 @@
 namespace lossd::server {
 
 // A refusal names the resident and the part, and blames the argument `blamed`.
-Result<BufferPtr> AllocatePart(Device& device, int64_t bytes, const Resident& resident,
-                               MemoryPart part, const std::string& blamed);
+Result<TensorMemory> AllocatePart(const Layout& layout, DType dtype, const Shape& shape,
+                                  const Resident& resident, MemoryPart part,
+                                  const std::string& blamed);
 
 // Checks, places and admits a new tensor, and uploads its inline bytes. If it is streamed, the
-// caller fills its buffer before Commit.
+// caller fills its memory before Commit.
 Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const Placement& placement,
                              const InlineTensor& tensor);
 Result<Resident> Commit(const Engine& engine, NewTensor tensor);
@@ -35,7 +36,7 @@ struct CreateRequest {
 void Create(const Engine& engine, const CreateRequest& request, const Cancellation& cancellation,
             ResidentDone done);
 
-// `to` must name a device.
+// `to` must name a device, or ask for shards.
 void Move(const Engine& engine, const ResidentRef& ref, const Placement& to,
           const Cancellation& cancellation, ResidentDone done);
 void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,

@@ -21,13 +21,13 @@ bool CanStay(const Device& device, DType dtype, const std::byte* address) {
 
 }  // namespace
 
-void PlaceResults(const Mapping& region, std::vector<CheckedCall>& calls) {
+void PlaceResults(const Mapping& region, std::vector<AdmittedCall>& calls) {
   int64_t offset = 0;
-  for (CheckedCall& call : calls) {
-    for (const Program::ResultSpec& result : call.result_specs) {
+  for (AdmittedCall& call : calls) {
+    for (const ResultSpec& result : call.plan.results) {
       std::optional<SharedResult>& place = call.shared_results.emplace_back();
       const int64_t bytes = result.bytes();
-      if (!call.Sends(result) || bytes < kLeastSharedBytes ||
+      if (!call.Sends(result) || result.is_shard || bytes < kLeastSharedBytes ||
           bytes > std::ssize(region.bytes) - offset)
         continue;
       place = {offset, {region.owner, &region.bytes[offset]}};
@@ -36,32 +36,33 @@ void PlaceResults(const Mapping& region, std::vector<CheckedCall>& calls) {
   }
 }
 
-std::shared_ptr<void> InPlace(const CheckedCall& call, const CheckedArgument& argument) {
-  if (!IsShared(argument) || !CanStay(*call.device, argument.dtype, argument.tensor->bytes.data()))
+std::shared_ptr<void> InPlace(const AdmittedCall& call, const CheckedArgument& argument) {
+  if (!IsShared(argument) || !CanStay(call.home(), argument.dtype, argument.tensor->bytes.data()))
     return nullptr;
   return {argument.tensor->shared, const_cast<std::byte*>(argument.tensor->bytes.data())};
 }
 
-std::shared_ptr<void> InPlace(const CheckedCall& call, size_t result) {
+std::shared_ptr<void> InPlace(const AdmittedCall& call, size_t result) {
   const std::optional<SharedResult>& place = call.shared_results[result];
-  if (!place || !CanStay(*call.device, call.result_specs[result].dtype, place->memory.get()))
+  if (!place || !CanStay(call.home(), call.plan.results[result].dtype, place->memory.get()))
     return nullptr;
   return place->memory;
 }
 
-Status CopySharedArguments(const CheckedCall& call) {
-  for (const CheckedArgument& argument : call.arguments) {
+Status CopySharedArguments(const AdmittedCall& call) {
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    const CheckedArgument& argument = call.arguments[i];
     if (IsShared(argument) && InPlace(call, argument) == nullptr)
-      LOSSD_RETURN_IF_ERROR(call.device->Upload(argument.tensor->bytes, *argument.buffer, 0));
+      LOSSD_RETURN_IF_ERROR(call.inputs[i].Upload(argument.tensor->bytes, 0));
   }
   return Ok{};
 }
 
-Status CopySharedResults(const CheckedCall& call) {
+Status CopySharedResults(const AdmittedCall& call) {
   for (size_t result = 0; result < call.results.size(); ++result) {
     if (!call.shared_results[result] || InPlace(call, result) != nullptr) continue;
     std::byte* to = call.shared_results[result]->memory.get();
-    LOSSD_RETURN_IF_ERROR(ReadPieces(call.results[result], [&](ByteSpan piece) -> Status {
+    LOSSD_RETURN_IF_ERROR(ReadPieces({call.results[result]}, [&](ByteSpan piece) -> Status {
       to = std::ranges::copy(piece, to).out;
       return Ok{};
     }));

@@ -8,20 +8,20 @@
 #include <memory>
 #include <vector>
 
-#include "server/engine/checked_call.h"
+#include "server/engine/admission.h"
 
 namespace lossd::server {
 
-// Gives the large results their places in `region`, while they fit.
-void PlaceResults(const Mapping& region, std::vector<CheckedCall>& calls);
+// Gives the large results their places in `region`, while they fit. Shards get none.
+void PlaceResults(const Mapping& region, std::vector<AdmittedCall>& calls);
 
 // The client's memory, if the device is to use that as the tensor's buffer; else null.
-std::shared_ptr<void> InPlace(const CheckedCall& call, const CheckedArgument& argument);
-std::shared_ptr<void> InPlace(const CheckedCall& call, size_t result);
+std::shared_ptr<void> InPlace(const AdmittedCall& call, const CheckedArgument& argument);
+std::shared_ptr<void> InPlace(const AdmittedCall& call, size_t result);
 
 // For the others. They take time, so call them from a task.
-Status CopySharedArguments(const CheckedCall& call);
-Status CopySharedResults(const CheckedCall& call);
+Status CopySharedArguments(const AdmittedCall& call);
+Status CopySharedResults(const AdmittedCall& call);
 
 }  // namespace lossd::server
 

@@ -75,6 +75,13 @@ bool BoundCall::WantsGradient(std::string_view name) const { return Contains(wrt
 
 bool BoundCall::Accumulates(std::string_view name) const { return Contains(accumulated, name); }
 
+std::vector<RowRange> BoundCall::Cut(std::string_view name) const {
+  for (const Operand& operand : operands) {
+    if (!operand.shards.empty()) return operand.shards;
+  }
+  return {{0, RowsOf((*this)[name].shape).count}};
+}
+
 Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const Options& options,
                        const std::vector<std::string>& wrt) {
   Violations violations;
@@ -83,7 +90,9 @@ Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const
   violations.insert(violations.end(), match.violations.begin(), match.violations.end());
   const bool operands_fit = violations.empty();
 
-  BoundCall call = {.op = &op, .options = BoundOptions::Bind(op.options, options, violations)};
+  BoundCall call = {.op = &op,
+                    .form = match.form,
+                    .options = BoundOptions::Bind(op.options, options, violations)};
   for (Violation& violation : violations) {
     const std::string& name = violation.arguments.front();
     if (violation.reason == reason::kInvalidOption && Contains(ArgumentNames(op), name)) {

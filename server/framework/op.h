@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "server/framework/options.h"
+#include "server/runtime/layout.h"
 
 namespace lossd::server {
 
@@ -24,6 +25,11 @@ struct ArgumentSpec {
     differentiable = true;
     return std::move(*this);
   }
+  // All such arguments of a form have the same first axis.
+  ArgumentSpec Shardable() && {
+    shardable = true;
+    return std::move(*this);
+  }
 
   std::string name;
   bool is_float = true;
@@ -32,6 +38,7 @@ struct ArgumentSpec {
   std::string dimensions;
   bool optional = false;
   bool differentiable = false;
+  bool shardable = false;
 };
 
 inline ArgumentSpec Float(std::string name, std::string dimensions) {
@@ -52,6 +59,7 @@ struct Operand {
   std::string name;
   DType dtype = {};
   Shape shape;
+  std::vector<RowRange> shards;  // None, unless it is cut over several devices.
 };
 
 // Null if it is not there.
@@ -79,13 +87,17 @@ struct BoundCall {
   const Operand& operator[](std::string_view name) const { return *FindNamed(operands, name); }
   bool WantsGradient(std::string_view name) const;
   bool Accumulates(std::string_view name) const;
+  // The rows of a shardable argument that each of the call's devices works on.
+  std::vector<RowRange> Cut(std::string_view name) const;
 
   const Op* op = nullptr;
+  const Form* form = nullptr;
   std::vector<Operand> operands;  // In the form's order.
   BoundOptions options;
   std::vector<std::string> wrt;
   std::vector<std::string> accumulated;  // Those of `wrt` whose gradients stay on the server.
   bool gradients_only = false;
+  int home = 0;  // The shard whose device has the other arguments, and gets the results.
 };
 
 class Program;

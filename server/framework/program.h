@@ -1,104 +1,110 @@
+// What an op's `emit` writes its CallPlan with.
+
 #ifndef LOSSD_SERVER_FRAMEWORK_PROGRAM_H_
 #define LOSSD_SERVER_FRAMEWORK_PROGRAM_H_
 
-#include <functional>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "server/devices/device.h"
-#include "server/framework/op.h"
+#include "server/framework/plan.h"
 
 namespace lossd::server {
 
 inline constexpr char kGradOutput[] = "grad_output";
 
-// The first element of an argument that failed a check.
-struct BadElement {
-  int64_t index;      // Counted in row-major order.
-  std::string where;  // Such as "'target'[2,0]".
-  std::string value;
-  std::function<int64_t(int64_t)> integer_at;  // Reads any element of an index argument.
+class Program;
+
+// One of a call's devices. It is valid while its op emits.
+class Site {
+ public:
+  int index() const { return index_; }
+  bool is_home() const;
+
+  template <class T>
+  T* Workspace(int64_t count) {
+    return reinterpret_cast<T*>(WorkspaceBytes(count * int64_t{sizeof(T)}));
+  }
+  kernels::FloatsOut Workspace(DType dtype, const Shape& shape) {
+    return {WorkspaceBytes(ByteCount(dtype, shape)), dtype};
+  }
+
+  // `count` copies of `value`, in the workspace.
+  float* Constant(float value, int64_t count = 1);
+
+  void Launch(const Kernel& kernel);
+  // The loop outlives the op's `emit`, so it must own what it uses.
+  void Launch(int64_t turns, std::function<std::vector<Kernel>(int64_t turn)> kernels);
+  void Fill(float* out, int64_t count, float value);
+  void Zero(void* out, DType dtype, int64_t count);
+
+  // Copies what `source` wrote before the last Join, ahead of this site's kernels since then.
+  void Fetch(const Site& source, const void* from, void* to, int64_t bytes);
+
+  // The same for `count` elements at home, into room for `most`. At home it gives them as they are.
+  template <class T>
+  T* Receive(T* from, int64_t count, int64_t most) {
+    return static_cast<T*>(
+        ReceiveBytes(from, count * int64_t{sizeof(T)}, most * int64_t{sizeof(T)}));
+  }
+  kernels::FloatsIn Receive(kernels::FloatsIn from, int64_t count, int64_t most);
+  template <class Elements>
+  Elements Receive(Elements from, int64_t count) {
+    return Receive(from, count, count);
+  }
+
+  // Has the host read a word at the end of the stage. Returns its slot.
+  size_t Read(const int64_t* word);
+
+ protected:
+  Site(Program& program, int index) : program_(&program), index_(index) {}
+
+  Program& program() const { return *program_; }
+
+ private:
+  std::byte* WorkspaceBytes(int64_t bytes);
+  void* ReceiveBytes(const void* from, int64_t bytes, int64_t most);
+
+  Program* program_;
+  int index_;
 };
 
-// What a call will do on a device, as data: its results, its workspace, and its kernels.
-//
-// An op emits first without memory, which tells the engine how much to admit, and then with
-// it. So the bound on memory cannot drift from the code, and an op, which only passes addresses on,
-// cannot touch a device's memory or wait for it.
-class Program {
+// A site's share of the shardable arguments. A call without shards has one, which is everything.
+class Shard : public Site {
  public:
-  // Gives the reason, the message, what was expected, and the fix. The engine adds the rest.
-  using Explain = std::function<Violation(const BadElement&)>;
+  Shard(Program& program, int index, RowRange rows) : Site(program, index), rows_(rows) {}
 
-  struct ResultSpec {
-    // The last two are the parts of a training/gradient.h.
-    enum class Role : uint8_t { kOutput, kGradient, kExtra, kAccumulated, kAccumulatedRows };
+  RowRange rows() const { return rows_; }
 
-    int64_t bytes() const { return ByteCount(dtype, shape); }
+  // Its rows of an argument, or null without that. If it is whole at home, they travel: Join first.
+  kernels::FloatsIn Floats(std::string_view argument);
 
-    Role role;
-    std::string name;
-    DType dtype;
-    Shape shape;
-  };
+  // Its rows of Program::Gradient. Those of an argument that is whole go home at the end.
+  kernels::FloatsOut Gradient(std::string_view argument);
 
-  struct Check {
-    std::string argument;
-    int64_t slot_offset;  // In the workspace.
-    Explain explain;
-  };
+  // For an accumulated table. Launches what `list` makes of room for a count and up to `most_rows`
+  // row numbers, and gives room for the gradient of the rows that it has listed. That room is
+  // admitted only if it is small. Else it waits for the count, unless `late_rows` is to bound it.
+  float* SparseGradient(const std::string& argument, int64_t most_rows,
+                        std::optional<int64_t> late_rows,
+                        absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list);
 
-  // Kernels that are made only when their turn comes, so that a long loop takes no memory. No turn
-  // needs more scratch than the first or the last.
-  struct Loop {
-    int64_t turns;  // At least one.
-    std::function<std::vector<Kernel>(int64_t turn)> kernels;
-  };
+ private:
+  RowRange rows_;
+};
 
-  // A result that gets its rows only once a kernel has counted them. Both are places in results().
-  struct LateResult {
-    size_t values;
-    size_t count;
-  };
-
-  // Kernels, and the checks that must have passed before the next stage starts.
-  struct Stage {
-    std::vector<Loop> loops;
-    std::vector<Check> checks;
-    std::optional<LateResult> counts;
-  };
-
-  // A part of the workspace that a caller can make smaller, for an error to name.
-  struct WorkspaceCause {
-    std::string argument;
-    int64_t bytes = -1;
-    std::string fix;  // A clause.
-  };
-
-  struct Memory {
-    std::map<std::string, const std::byte*, std::less<>> arguments;
-    std::vector<std::byte*> results;  // In the order of results().
-    std::byte* workspace = nullptr;
-  };
-
-  // Emits `call`. With a null `memory`, every address in the kernels is null.
-  Program(const BoundCall& call, const Memory* memory);
-
-  const Shape& output_shape() const { return output_shape_; }
-  const std::vector<ResultSpec>& results() const { return results_; }
-  const std::vector<Stage>& stages() const { return stages_; }
-  int64_t workspace_bytes() const { return workspace_bytes_; }
-  int64_t scratch_limit() const { return scratch_limit_; }
-  const WorkspaceCause& workspace_cause() const { return workspace_cause_; }
-
-  // The rest is for ops.
+// As a Site, it is the call's home.
+class Program : public Site {
+ public:
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
 
   // An argument that was not given is null.
   kernels::FloatsIn Floats(std::string_view argument) const;
   kernels::IndicesIn Indices(std::string_view argument) const;
+
+  std::vector<Shard> ShardsOf(std::string_view argument);
 
   // Every op declares one output. Nothing is allocated for a skippable one that is not wanted.
   kernels::FloatsOut Output(DType dtype, Shape shape);
@@ -108,57 +114,55 @@ class Program {
   // `wrt`.
   kernels::FloatsOut Gradient(std::string_view argument);
 
-  // For an accumulated table. Launches what `list` makes of room for a count and up to `most_rows`
-  // row numbers, and gives room for the gradient of the rows that it has listed.
-  float* SparseGradient(const std::string& argument, int64_t most_rows,
-                        absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list);
-
   void* Extra(std::string name, DType dtype, Shape shape = {});
 
   // The caller's, or else `default_count` ones.
   kernels::FloatsIn GradOutput(int64_t default_count);
 
-  template <class T>
-  T* Workspace(int64_t count) {
-    return reinterpret_cast<T*>(WorkspaceBytes(count * int64_t{sizeof(T)}));
+  // Bounds the kernels' scratch, which must leave each its LeastScratchBytes.
+  void LimitScratch(int64_t bytes) { plan_.scratch_limit = bytes; }
+  void ExplainWorkspace(CallPlan::WorkspaceCause cause) {
+    plan_.workspace_cause = std::move(cause);
   }
 
-  // `count` copies of `value`, in the workspace.
-  float* Constant(float value, int64_t count = 1);
-
-  // Bounds the kernels' scratch, which must leave each its LeastScratchBytes.
-  void LimitScratch(int64_t bytes) { scratch_limit_ = bytes; }
-  void ExplainWorkspace(WorkspaceCause cause) { workspace_cause_ = std::move(cause); }
-
-  void Launch(const Kernel& kernel);
-  // The loop outlives the op's `emit`, so it must own what it uses.
-  void Launch(Loop loop) { stages_.back().loops.push_back(std::move(loop)); }
-  void Fill(float* out, int64_t count, float value);
-  void Zero(void* out, DType dtype, int64_t count);
-
   // A `first_bad` slot for a kernel that checks `argument`. If it is lowered, the call fails at the
-  // next AwaitChecks, or at its end.
+  // end of the stage.
   int64_t* NewCheck(std::string argument, Explain explain);
 
   // Copies an index argument as int64, with a check of the range that `rule` gives.
   const int64_t* WidenIndices(const std::string& argument, kernels::WidenIndices rule,
                               Explain explain);
 
-  void AwaitChecks() { stages_.emplace_back(); }
+  // Each ends the stage. What follows finds the checks passed, the words read, or every site's
+  // kernels ended. Without shards, a Join costs nothing.
+  void AwaitChecks() { plan_.schedule.emplace_back(Stage()); }
+  void AwaitCounts();
+  void Join();
+
+  // A word that has been read. It is unknown while the plan is sized.
+  std::optional<int64_t> Word(size_t slot) const;
+
+  // These join before and after. A Repeat must own what it uses.
+  void Run(Stage stage);
+  void Run(Repeat repeat);
 
  private:
-  const std::byte* AddressOf(std::string_view argument) const;
+  friend struct CallPlan;
+  friend class Site;
+  friend class Shard;
+
+  Program(const BoundCall& call, const CallPlan::Memory* memory);
+
+  Stage& stage() { return std::get<Stage>(plan_.schedule.back()); }
+  const std::byte* AddressOf(std::string_view argument, int shard = 0) const;
+  ResultSpec GradientSpec(const Operand& operand) const;
   std::byte* AddResult(ResultSpec spec);
-  std::byte* WorkspaceBytes(int64_t bytes);
 
   const BoundCall& call_;
-  const Memory* const memory_;
-  Shape output_shape_;
-  std::vector<ResultSpec> results_;
-  std::vector<Stage> stages_ = {{}};
-  int64_t workspace_bytes_ = 0;
-  int64_t scratch_limit_ = kTooLarge;
-  WorkspaceCause workspace_cause_;
+  const CallPlan::Memory* const memory_;
+  CallPlan plan_;
+  std::map<std::string, kernels::FloatsOut, std::less<>> gradients_;
+  std::vector<Transfer> homeward_;
 };
 
 inline kernels::Matrix Transposed(kernels::Matrix matrix) {
@@ -178,6 +182,11 @@ inline kernels::FloatsOut From(kernels::FloatsOut out, int64_t first) {
 }
 inline kernels::Upstream From(kernels::Upstream upstream, int64_t first) {
   return {From(upstream.values, upstream.per_loss ? first : 0), upstream.per_loss};
+}
+
+// The floats that a matrix takes, if the next one is to be aligned.
+inline int64_t AlignedFloats(int64_t rows, int64_t width) {
+  return Aligned(ByteCount(DType::kFloat32, {{rows, width}})) / int64_t{sizeof(float)};
 }
 
 // The type of a result that follows an argument of `dtype`: no result is float64.

@@ -23,10 +23,12 @@ std::string DescribeClient(const Leases::Lease& lease) {
 JobUsage UsageOf(const std::string& name, const std::vector<StoredPtr>& residents) {
   JobUsage usage = {.name = name, .residents = std::ssize(residents)};
   for (const StoredPtr& stored : residents) {
-    for (const BufferPtr& replica : stored->replicas)
-      RowOf(usage, *replica->device).weight_bytes += replica->size();
-    for (const auto& [key, state] : stored->optimizer.tensors)
-      RowOf(usage, *state.buffer->device).state_bytes += state.buffer->size();
+    for (const BufferPtr& buffer : stored->values.buffers)
+      RowOf(usage, *buffer->device).weight_bytes += buffer->size();
+    for (const auto& [key, state] : stored->optimizer.tensors) {
+      for (const BufferPtr& buffer : state.memory.buffers)
+        RowOf(usage, *buffer->device).state_bytes += buffer->size();
+    }
   }
   return usage;
 }

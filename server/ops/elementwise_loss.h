@@ -14,7 +14,7 @@ struct ElementwiseSpec {
   std::string parameters;  // The optional argument that gives each element its own.
   int64_t denominator;
   bool divides_by_weights = false;  // Instead, if there is a 'weight'. It may not broadcast.
-  Program::Explain refusal;         // Explains a target that the formula refuses.
+  Explain refusal;                  // Explains a target that the formula refuses.
 };
 
 void EmitElementwiseLoss(const BoundCall& call, Program& program, ElementwiseSpec spec);

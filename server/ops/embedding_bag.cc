@@ -2,13 +2,12 @@
 #include "common/text.h"
 #include "server/ops/lookup.h"
 #include "server/ops/registry.h"
+#include "server/ops/table.h"
 
 namespace lossd::server {
 namespace {
 
 using kernels::BagMode;
-
-constexpr char kSampleWeights[] = "per_sample_weights";
 
 BagMode ModeOf(const BoundCall& call) {
   const std::string& mode = call.options.Choice("mode");
@@ -98,15 +97,22 @@ const int64_t* EmitBounds(const BoundCall& call, Program& program, int64_t bags)
   if (!call.Has("lengths") && !call.Has("offsets")) return nullptr;
   const int64_t total = call["input"].count();
   auto* const bounds = program.Workspace<int64_t>(bags + 1);
+  int64_t* first_bad = nullptr;
   if (call.Has("lengths")) {
-    const auto explain = [=](const BadElement& bad) { return ExplainLength(bad, total); };
+    first_bad = program.NewCheck("lengths",
+                                 [=](const BadElement& bad) { return ExplainLength(bad, total); });
     program.Launch(kernels::Scan{program.Indices("lengths"), bags, total, /*must_reach_limit=*/true,
-                                 bounds, program.NewCheck("lengths", explain)});
+                                 bounds, first_bad});
   } else {
-    const auto explain = [=](const BadElement& bad) { return ExplainOffset(bad, total); };
+    first_bad = program.NewCheck("offsets",
+                                 [=](const BadElement& bad) { return ExplainOffset(bad, total); });
     program.Launch(kernels::OffsetsToBounds{program.Indices("offsets"), call["offsets"].count(),
-                                            bags, total, bounds,
-                                            program.NewCheck("offsets", explain)});
+                                            bags, total, bounds, first_bad});
+  }
+  if (bags == 0) {
+    program.AwaitChecks();
+  } else {
+    program.Launch(kernels::ResetBounds{first_bad, bags, total, bounds});
   }
   return bounds;
 }
@@ -120,9 +126,12 @@ void Emit(const BoundCall& call, Program& program) {
       .mode = ModeOf(call),
       .sample_weights = program.Floats(kSampleWeights),
   };
-  program.AwaitChecks();
+  Table table(call, program, bag.lookup, /*has_bags=*/true);
   const Shape shape = {bag.bags, bag.lookup.width};
-  bag.out = program.Output(ResultType(bag.lookup.table.type), shape);
+  // A sum's trace needs none of the table.
+  const bool sums = !call.gradients_only || bag.mode == BagMode::kMax;
+  if (sums || call.WantsGradient(kSampleWeights)) bag.lookup = table.Fetch();
+  bag.out = program.Output(ResultType(call["weight"].dtype), shape);
   if (call.wrt.empty()) {
     // There can be very many bags of no width, for no memory at all.
     if (bag.lookup.width > 0) program.Launch(bag);
@@ -133,24 +142,23 @@ void Emit(const BoundCall& call, Program& program) {
   if (bag.mode == BagMode::kMax)
     bag.trace.winners = program.Workspace<uint32_t>(ElementCount(shape));
   kernels::Bag forward = bag;
-  // A sum's trace needs none of the table.
-  if (call.gradients_only && bag.mode != BagMode::kMax) forward.lookup.width = 0;
+  if (!sums) forward.lookup.width = 0;
   program.Launch(forward);
   const kernels::FloatsIn upstream = program.GradOutput(ElementCount(shape));
-  EmitTableGradient(call, program,
-                    {.lookup = bag.lookup,
-                     .upstream = upstream,
-                     .mode = bag.mode,
-                     .sample_weights = bag.sample_weights,
-                     .trace = bag.trace});
   if (call.WantsGradient(kSampleWeights)) {
     program.Launch(kernels::LookupDots{bag.lookup, bag.trace.bag_of, upstream,
                                        program.Gradient(kSampleWeights)});
   }
+  table.EmitGradient({.upstream = upstream,
+                      .mode = bag.mode,
+                      .sample_weights = bag.sample_weights,
+                      .trace = bag.trace},
+                     bag.bags);
 }
 
 Form WithBounds(const std::string& input_dimensions, const Form& bounds) {
-  Form form = {Index("input", input_dimensions), Float("weight", "V,D").Differentiable()};
+  Form form = {Index("input", input_dimensions),
+               Float("weight", "V,D").Differentiable().Shardable()};
   form.insert(form.end(), bounds.begin(), bounds.end());
   form.push_back(Float(kSampleWeights, input_dimensions).Optional().Differentiable());
   return form;

@@ -1,187 +1,188 @@
 #include "server/ops/head.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_cat.h"
-#include "common/text.h"
 #include "kernels/math/lane.h"
+#include "server/ops/projection.h"
 
 namespace lossd::server {
 namespace {
 
-using kernels::Matrix;
-using kernels::Product;
+constexpr char kReturnOption[] = "return_normalizers";
 
-constexpr char kLimitOption[] = "max_workspace_bytes";
+// What one shard works with.
+struct Part {
+  int site;
+  RowRange blocks;
+  kernels::MergeBlocks whole;
+  kernels::Upstream upstream;
+  float* summaries;  // Of every block, for one chunk.
+  std::vector<Projection> heads;
+};
 
-int64_t FloatBytes(int64_t rows, int64_t width) {
-  return Aligned(ByteCount(DType::kFloat32, {{rows, width}}));
+using PartPtr = std::shared_ptr<const Part>;
+
+kernels::HeadLoss LossOf(const Part& part, RowRange chunk) {
+  kernels::HeadLoss loss = part.whole.loss;
+  loss.rows = chunk.count;
+  loss.targets = From(loss.targets, chunk.first);
+  return loss;
+}
+
+int64_t SummariesOf(const Part& part, RowRange chunk, int64_t blocks) {
+  return blocks * chunk.count * SummaryFloats(part.whole.loss.formula);
+}
+
+float* NormalizersOf(const Part& part, RowRange chunk) {
+  return From(part.whole.normalizers, chunk.first * NormalizerFloats(part.whole.loss.formula));
+}
+
+Loop Summarize(const PartPtr& part, RowRange chunk) {
+  return {part->site, part->blocks.count, [=](int64_t turn) {
+            const int64_t block = part->blocks.first + turn;
+            kernels::SummarizeBlock summarize = {
+                .loss = LossOf(*part, chunk),
+                .block = block,
+                .summaries = From(part->summaries, SummariesOf(*part, chunk, block))};
+            std::vector<Kernel> kernels;
+            for (size_t i = 0; i < part->heads.size(); ++i) {
+              kernels.push_back(part->heads[i].Forward(chunk, block));
+              summarize.logits[i] = part->heads[i].Logits(block);
+            }
+            kernels.emplace_back(summarize);
+            return kernels;
+          }};
+}
+
+void Merge(const std::vector<PartPtr>& parts, const Part& part, RowRange chunk, Stage& stage) {
+  for (const PartPtr& other : parts) {
+    if (other->site == part.site) continue;
+    const int64_t first = SummariesOf(part, chunk, other->blocks.first);
+    stage.transfers.push_back(
+        {other->site, From(other->summaries, first), part.site, From(part.summaries, first),
+         SummariesOf(part, chunk, other->blocks.count) * int64_t{sizeof(float)}});
+  }
+  stage.Launch(part.site,
+               {kernels::MergeBlocks{.loss = LossOf(part, chunk),
+                                     .summaries = part.summaries,
+                                     .normalizers = NormalizersOf(part, chunk),
+                                     .losses = From(part.whole.losses, chunk.first),
+                                     .predictions = From(part.whole.predictions, chunk.first),
+                                     .correct = part.whole.correct}});
+}
+
+Loop Differentiate(const PartPtr& part, RowRange chunk, bool follows_summaries) {
+  return {part->site, part->blocks.count, [=](int64_t turn) {
+            kernels::BlockGradient gradient = {.loss = LossOf(*part, chunk),
+                                               .block = part->blocks.first + turn,
+                                               .normalizers = NormalizersOf(*part, chunk),
+                                               .upstream = From(part->upstream, chunk.first)};
+            std::vector<Kernel> kernels;
+            for (size_t i = 0; i < part->heads.size(); ++i) {
+              const Projection& head = part->heads[i];
+              if (turn == 0) head.PrepareBackward(chunk, gradient.loss, kernels);
+              if (!follows_summaries || !head.Keeps(gradient.block))
+                kernels.push_back(head.Forward(chunk, gradient.block));
+              gradient.logits[i] = head.Logits(gradient.block);
+              gradient.wanted[i] = head.has_gradient();
+            }
+            kernels.emplace_back(gradient);
+            for (const Projection& head : part->heads)
+              head.Backward(chunk, gradient.block, kernels);
+            return kernels;
+          }};
+}
+
+// A shard's copy of what its formula reads.
+Part Distribute(const BoundCall& call, const HeadPlan& plan, const HeadInputs& inputs,
+                Shard& shard) {
+  Part part = {shard.index(), BlocksOf(shard.rows()), inputs.whole, inputs.upstream};
+  if (!shard.is_home() && part.blocks.count == 0) return part;
+  const int64_t summaries =
+      plan.HasSoftmaxPass() ? plan.chunk_rows() * SummaryFloats(plan.formula()) : 0;
+  part.summaries =
+      shard.Workspace<float>(ElementCount({{BlocksOf({0, plan.classes()}).count, summaries}}));
+  if (shard.is_home()) return part;
+  kernels::HeadLoss loss = inputs.whole.loss;
+  if (inputs.has_targets) loss.targets = shard.Receive(loss.targets, plan.rows());
+  if (inputs.has_class_weights)
+    loss.class_weights = shard.Receive(loss.class_weights, plan.classes());
+  part.whole = {.loss = loss};
+  if (call.wrt.empty()) return part;
+  const int64_t normalizers = plan.rows() * NormalizerFloats(plan.formula());
+  part.whole.normalizers =
+      shard.Receive(inputs.whole.normalizers, plan.HasSoftmaxPass() ? 0 : normalizers, normalizers);
+  part.upstream.values =
+      shard.Receive(part.upstream.values, part.upstream.per_loss ? plan.rows() : 1);
+  return part;
+}
+
+float* NormalizersAtHome(const BoundCall& call, Program& program, const HeadPlan& plan) {
+  // Without a softmax pass, nothing writes to them.
+  if (!plan.HasSoftmaxPass())
+    return static_cast<float*>(const_cast<void*>(program.Floats(kNormalizers).data));
+  Shape shape = plan.row_shape();
+  shape.push_back(NormalizerFloats(plan.formula()));
+  if (!call.options.Flag(kReturnOption)) return program.Workspace<float>(ElementCount(shape));
+  return static_cast<float*>(program.Extra(kNormalizers, DType::kFloat32, shape));
 }
 
 }  // namespace
 
-OptionSpec MaxWorkspaceBytes() {
-  return Integer(
-      kLimitOption, int64_t{256} << 20,
-      "The most memory for logits and for the kernels' own use. It never changes the bits.");
+ArgumentSpec NormalizersArgument(kernels::HeadFormula formula) {
+  return Float(kNormalizers, absl::StrCat("...,", NormalizerFloats(formula))).Optional();
 }
 
-ChunkPlan::ChunkPlan(const BoundCall& call, const std::vector<HeadNames>& heads)
-    : weight_name_(heads[0].weight),
-      row_shape_(call[heads[0].input].shape),
-      classes_(call[weight_name_].shape[0]),
-      limit_(call.options.Integer(kLimitOption)) {
-  row_shape_.pop_back();
-  for (const HeadNames& head : heads) widths_.push_back(call[head.weight].shape[1]);
-  // A carried chain is at most a segment long. A quarter of the limit is left for the scratch of
-  // many threads, unless the rows would then not fit at all.
-  const int64_t rows = std::max<int64_t>(ElementCount(row_shape_), 1);
-  const auto fits = [&](int64_t count) {
-    const int64_t scratch = std::max(LeastScratch(count), count > 1 ? limit_ / 4 : 0);
-    return ChunkBytes(count) + scratch <= limit_;
+OptionSpec ReturnNormalizers() {
+  return Flag(kReturnOption,
+              "Adds the extra `normalizers`. A later call with the same arguments and "
+              "`gradients_only` may take them, which spares it a pass over the weight.");
+}
+
+void EmitHeads(const BoundCall& call, Program& program, const HeadPlan& plan, HeadInputs inputs) {
+  inputs.whole.loss.formula = plan.formula();
+  inputs.whole.loss.classes = plan.classes();
+  inputs.whole.normalizers = NormalizersAtHome(call, program, plan);
+  plan.Limit(program);
+  program.Join();
+
+  std::vector<Shard> shards = program.ShardsOf(plan.heads()[0].weight);
+  std::vector<Part> made;
+  made.reserve(shards.size());
+  for (Shard& shard : shards) made.push_back(Distribute(call, plan, inputs, shard));
+  std::vector<BlockSum> input_gradients;
+  for (const HeadNames& names : plan.heads()) {
+    BlockSum sum;
+    if (call.WantsGradient(names.input)) {
+      sum = input_gradients.emplace_back(shards, plan.chunk_rows(), call[names.input].shape.back(),
+                                         program.Gradient(names.input));
+    }
+    for (Shard& shard : shards)
+      made[shard.index()].heads.emplace_back(call, program, shard, names, plan, sum);
+  }
+  std::vector<PartPtr> parts;
+  parts.reserve(made.size());
+  for (Part& part : made) parts.push_back(std::make_shared<Part>(std::move(part)));
+
+  const auto stages = [parts, input_gradients, rows = plan.rows(), each = plan.chunk_rows(),
+                       home = program.index(), has_softmax = plan.HasSoftmaxPass(),
+                       has_gradient = !call.wrt.empty()](int64_t turn) {
+    const RowRange chunk = {turn * each, std::min(each, rows - turn * each)};
+    std::vector<Stage> three(3);
+    for (const PartPtr& part : parts) {
+      const bool differentiates = has_gradient && part->blocks.count > 0;
+      if (has_softmax && part->blocks.count > 0) three[0].loops.push_back(Summarize(part, chunk));
+      if (has_softmax && (differentiates || part->site == home))
+        Merge(parts, *part, chunk, three[1]);
+      if (differentiates) three[1].loops.push_back(Differentiate(part, chunk, has_softmax));
+    }
+    for (const BlockSum& sum : input_gradients) sum.Finish(chunk, three[2]);
+    return three;
   };
-  int64_t most = std::min<int64_t>(rows, kernels::kSegment);
-  while (most > 0 && !fits(most)) --most;
-  // Chunks of equal size, so that none is a sliver.
-  if (most > 0) chunk_rows_ = kernels::CeilDiv(rows, kernels::CeilDiv(rows, most));
-}
-
-int64_t ChunkPlan::ChunkBytes(int64_t rows) const {
-  int64_t bytes = 0;
-  for (const int64_t width : widths_) bytes += FloatBytes(rows, classes_) + FloatBytes(rows, width);
-  return bytes;
-}
-
-// For outputs of 16 bits, which need the most.
-int64_t ChunkPlan::LeastScratch(int64_t rows) const {
-  int64_t most = LeastScratchBytes(kernels::CrossEntropy{.classes = classes_});
-  for (const int64_t width : widths_) {
-    for (const auto [down, across, depth] :
-         {std::array{rows, classes_, width}, std::array{rows, width, classes_},
-          std::array{classes_, width, rows}, std::array{int64_t{1}, classes_, rows}}) {
-      const Product product = {
-          .rows = down, .columns = across, .depth = depth, .out = {.type = DType::kBfloat16}};
-      most = std::max(most, LeastScratchBytes(product));
-    }
-  }
-  return most;
-}
-
-void ChunkPlan::Check(const BoundCall& call, Violations& violations) const {
-  if (chunk_rows_ > 0) return;
-  const int64_t needed = ChunkBytes(1) + LeastScratch(1);
-  violations.push_back(
-      {.reason = reason::kLimitExceeded,
-       .arguments = {kLimitOption, weight_name_},
-       .message =
-           absl::StrCat("one row through ", Quote(weight_name_), " of shape ",
-                        FormatShape(call[weight_name_].shape), " needs ", FormatBytes(needed),
-                        " of workspace, but ", Quote(kLimitOption), " is ", limit_, "."),
-       .expected = absl::StrCat("at least ", needed),
-       .actual = absl::StrCat(limit_),
-       .fix = absl::StrCat("raise ", Quote(kLimitOption), " to at least ", needed, ".")});
-}
-
-void ChunkPlan::Launch(Program& program, std::function<std::vector<Kernel>(Chunk)> kernels) const {
-  program.LimitScratch(limit_ - ChunkBytes(chunk_rows_));
-  program.ExplainWorkspace({kLimitOption, ChunkBytes(chunk_rows_), "lower " + Quote(kLimitOption)});
-  const int64_t rows = ElementCount(row_shape_);
-  const int64_t chunks = std::max<int64_t>(kernels::CeilDiv(rows, chunk_rows_), 1);
-  program.Launch(Program::Loop{
-      chunks, [=, each = chunk_rows_, kernels = std::move(kernels)](int64_t turn) {
-        return kernels({turn * each, std::min(each, rows - turn * each), turn == chunks - 1});
-      }});
-}
-
-Head::Head(const BoundCall& call, Program& program, const HeadNames& names, const ChunkPlan& plan)
-    : classes_(plan.classes()),
-      width_(call[names.weight].shape[1]),
-      input_(program.Floats(names.input)),
-      weight_(program.Floats(names.weight)),
-      bias_(program.Floats(names.bias)),
-      wants_input_(call.WantsGradient(names.input)),
-      grad_input_(program.Gradient(names.input)),
-      grad_weight_(MakeSum(call, program, names.weight, plan.has_many_chunks())),
-      grad_bias_(MakeSum(call, program, names.bias, plan.has_many_chunks())),
-      has_gradient_(wants_input_ || grad_weight_.wanted || grad_bias_.wanted),
-      logits_(program.Workspace<float>(plan.chunk_rows() * classes_)),
-      kept_input_(program.Workspace<float>(grad_weight_.wanted ? plan.chunk_rows() * width_ : 0)),
-      one_(grad_bias_.wanted ? program.Constant(1.0F) : nullptr),
-      bias_chains_(
-          program.Workspace<float>(grad_bias_.wanted && plan.has_many_chunks() ? classes_ : 0)) {}
-
-Head::Sum Head::MakeSum(const BoundCall& call, Program& program, const std::string& name,
-                        bool has_many_chunks) {
-  if (!call.WantsGradient(name)) return {};
-  const kernels::FloatsOut out = program.Gradient(name);
-  if (out.type == DType::kFloat32) return {true, out, static_cast<float*>(out.data)};
-  return {true, out, has_many_chunks ? program.Workspace<float>(call[name].count()) : nullptr};
-}
-
-Kernel Head::Forward(Chunk chunk) const {
-  const Matrix input = {From(input_, chunk.first * width_), width_, 1};
-  return Product{input,    Transposed({weight_, width_, 1}), chunk.rows, classes_, width_, bias_, 1,
-                 {logits_}};
-}
-
-void Head::Backward(Chunk chunk, const int64_t* targets, int64_t ignore_index,
-                    std::vector<Kernel>& kernels) const {
-  const Matrix upstream = {{logits_}, classes_, 1};
-  if (wants_input_) {
-    kernels.emplace_back(Product{upstream,
-                                 {weight_, width_, 1},
-                                 chunk.rows,
-                                 width_,
-                                 classes_,
-                                 {},
-                                 1,
-                                 From(grad_input_, chunk.first * width_)});
-  }
-  if (grad_weight_.wanted) {
-    kernels::FloatsIn input = From(input_, chunk.first * width_);
-    if (targets != nullptr) {
-      // Their logits' gradients are 0, but 0 times a NaN is not.
-      kernels.emplace_back(kernels::MaskRows{input, chunk.rows, width_, targets + chunk.first,
-                                             ignore_index, kept_input_});
-      input = {kept_input_};
-    }
-    // One chain over all the rows, since segments would need a second copy of the weight.
-    kernels.emplace_back(
-        Product{.left = Transposed(upstream),
-                .right = {input, width_, 1},
-                .rows = classes_,
-                .columns = width_,
-                .depth = chunk.rows,
-                .out = chunk.is_last ? grad_weight_.out : kernels::FloatsOut{grad_weight_.so_far},
-                .carried = chunk.first == 0 ? nullptr : grad_weight_.so_far});
-  }
-  if (grad_bias_.wanted) AddToBias(chunk, kernels);
-}
-
-// In the segments of an ordinary product, wherever the chunks fall. Its terms mostly share a sign,
-// so one long chain would lose far more than the weight's does.
-void Head::AddToBias(Chunk chunk, std::vector<Kernel>& kernels) const {
-  using kernels::kSegment;
-  const int64_t chunk_end = chunk.first + chunk.rows;
-  int64_t begin = chunk.first;
-  do {
-    const int64_t end = std::min(chunk_end, (begin / kSegment + 1) * kSegment);
-    const bool is_last = chunk.is_last && end == chunk_end;
-    Product part = {.left = {{one_}, 0, 0},
-                    .right = {{From(logits_, (begin - chunk.first) * classes_)}, classes_, 1},
-                    .rows = 1,
-                    .columns = classes_,
-                    .depth = end - begin,
-                    .out = {bias_chains_},
-                    .carried = begin % kSegment == 0 ? nullptr : bias_chains_};
-    if (is_last || end % kSegment == 0) {
-      part.bias = {begin < kSegment ? nullptr : grad_bias_.so_far};
-      part.out = is_last ? grad_bias_.out : kernels::FloatsOut{grad_bias_.so_far};
-    }
-    kernels.emplace_back(part);
-    begin = end;
-  } while (begin < chunk_end);
+  // A call with no rows has one, empty chunk, which writes the gradients' zeros.
+  program.Run(
+      Repeat{std::max<int64_t>(kernels::CeilDiv(plan.rows(), plan.chunk_rows()), 1), stages});
 }
 
 }  // namespace lossd::server

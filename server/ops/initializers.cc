@@ -76,19 +76,21 @@ Result<FillKernels> BindInitializer(const Initializer& initializer, DType dtype,
   }
   if (!violations.empty()) return Error{std::move(violations)};
 
-  return FillKernels([=, seed = initializer.seed](std::byte* address) -> std::vector<Kernel> {
-    const int64_t count = ElementCount(shape);
-    const int size = ElementSize(dtype);
-    if (name == "zeros") return {kernels::Fill{address, count, size, 0}};
-    kernels::Generate generate = Generator(name, options);
-    generate.out = {address, dtype};
-    generate.count = count;
-    generate.seed = seed;
-    const int64_t padding = PaddingRow(options, rows);
-    if (padding < 0) return {generate};
-    const int64_t width = count / rows;
-    return {generate, kernels::Fill{address + padding * width * size, width, size, 0}};
-  });
+  return FillKernels(
+      [=, seed = initializer.seed](std::byte* address, RowRange own) -> std::vector<Kernel> {
+        const int64_t width = RowsOf(shape).width;
+        const int size = ElementSize(dtype);
+        if (name == "zeros") return {kernels::Fill{address, own.count * width, size, 0}};
+        if (own.count == 0) return {};
+        kernels::Generate generate = Generator(name, options);
+        generate.out = {address, dtype};
+        generate.first = own.first * width;
+        generate.count = own.count * width;
+        generate.seed = seed;
+        const int64_t padding = PaddingRow(options, rows) - own.first;
+        if (padding < 0 || padding >= own.count) return {generate};
+        return {generate, kernels::Fill{address + padding * width * size, width, size, 0}};
+      });
 }
 
 }  // namespace lossd::server

@@ -1,5 +1,6 @@
 #include "server/framework/forms.h"
 #include "server/framework/program.h"
+#include "server/ops/block_sum.h"
 #include "server/ops/registry.h"
 
 namespace lossd::server {
@@ -12,42 +13,184 @@ void Advise(const std::vector<Operand>& operands, Violation& violation) {
   AdviseOnTransposedWeight("input", "weight", operands, violation);
 }
 
-void Emit(const BoundCall& call, Program& program) {
-  Shape shape = call["input"].shape;
-  const int64_t inputs = shape.back();
-  shape.pop_back();
-  const int64_t rows = ElementCount(shape);
-  const bool has_output_axis = call["weight"].shape.size() == 2;
-  const int64_t outputs = has_output_axis ? call["weight"].shape[0] : 1;
-  if (has_output_axis) shape.push_back(outputs);
-  const bool bias_is_shared = call.Has("bias") && call["bias"].count() != outputs;
-
-  const Matrix input = {program.Floats("input"), inputs, 1};
-  const Matrix weight = {program.Floats("weight"), inputs, 1};
-  if (const auto output = program.SkippableOutput(ResultType(input.values.type), shape)) {
-    program.Launch(Product{input, Transposed(weight), rows, outputs, inputs, program.Floats("bias"),
-                           bias_is_shared ? 0 : 1, *output});
+// Each shard has some of the outputs, which are columns of the result and of its gradient.
+class Layer {
+ public:
+  Layer(const BoundCall& call, Program& program)
+      : call_(call), program_(program), shape_(call["input"].shape), inputs_(shape_.back()) {
+    shape_.pop_back();
+    rows_ = ElementCount(shape_);
+    if (call["weight"].shape.size() == 2) {
+      outputs_ = shape_.emplace_back(call["weight"].shape[0]);
+      shards_ = program.ShardsOf("weight");
+    }
+    bias_is_shared_ =
+        call.Has("bias") && (shards_.empty() || call["bias"].shape != Shape{outputs_});
+    program.Join();
+    const bool uses_input = !call.gradients_only || call.WantsGradient("weight");
+    for (Shard& shard : shards_) {
+      const int64_t count = uses_input && shard.rows().count > 0 ? rows_ * inputs_ : 0;
+      operands_.push_back({shard.Receive(program.Floats("input"), count), shard.Floats("weight")});
+    }
+    if (!shards_.empty()) return;
+    // A vector is one row.
+    shards_.emplace_back(program, program.index(), RowRange{0, 1});
+    operands_.push_back({program.Floats("input"), program.Floats("weight")});
   }
-  if (call.wrt.empty()) return;
 
-  const Matrix upstream = {program.GradOutput(ElementCount(shape)), outputs, 1};
-  const auto gradient = [&](const char* name, Product product) {
-    if (!call.WantsGradient(name)) return;
-    product.out = program.Gradient(name);
-    program.Launch(product);
+  void Forward() {
+    const auto output = program_.SkippableOutput(ResultType(call_["input"].dtype), shape_);
+    if (!output) return;
+    std::vector<kernels::FloatsOut> parts;
+    for (Shard& shard : shards_) {
+      const int64_t columns = shard.rows().count;
+      parts.push_back(shards_.size() == 1 ? *output
+                                          : shard.Workspace(output->type, {rows_, columns}));
+      const auto& [input, weight] = operands_[shard.index()];
+      shard.Launch(Product{.left = {input, inputs_, 1},
+                           .right = Transposed({weight, inputs_, 1}),
+                           .rows = rows_,
+                           .columns = columns,
+                           .depth = inputs_,
+                           .bias = bias_is_shared_ ? shard.Receive(program_.Floats("bias"), 1)
+                                                   : shard.Floats("bias"),
+                           .bias_stride = bias_is_shared_ ? 0 : 1,
+                           .out = parts.back()});
+    }
+    if (shards_.size() == 1) return;
+    program_.Join();
+    for (const Shard& shard : shards_) {
+      const auto [first, columns] = shard.rows();
+      kernels::FloatsOut part = parts[shard.index()];
+      if (!shard.is_home()) {
+        const Shape shape = {rows_, columns};
+        part = program_.Workspace(part.type, shape);
+        program_.Fetch(shard, parts[shard.index()].data, part.data, ByteCount(part.type, shape));
+      }
+      program_.Launch(kernels::CopyRows{.in = {part.data, part.type},
+                                        .in_stride = columns,
+                                        .rows = rows_,
+                                        .width = columns,
+                                        .out = From(*output, first),
+                                        .out_stride = outputs_});
+    }
+  }
+
+  void Backward() {
+    const kernels::FloatsIn whole = program_.GradOutput(ElementCount(shape_));
+    const std::vector<Matrix> upstreams = Distribute(whole);
+    const bool is_vector = call_["weight"].shape.size() == 1;
+    for (Shard& shard : shards_) {
+      const Matrix& upstream = upstreams[shard.index()];
+      const int64_t columns = shard.rows().count;
+      if (call_.WantsGradient("weight")) {
+        shard.Launch(
+            Product{.left = Transposed(upstream),
+                    .right = {operands_[shard.index()].input, inputs_, 1},
+                    .rows = columns,
+                    .columns = inputs_,
+                    .depth = rows_,
+                    .out = is_vector ? program_.Gradient("weight") : shard.Gradient("weight")});
+      }
+      if (call_.WantsGradient("bias") && !bias_is_shared_)
+        SumRows(shard, upstream, rows_, columns, shard.Gradient("bias"));
+    }
+    if (call_.WantsGradient("bias") && bias_is_shared_)
+      SumRows(program_, {whole, 1, 1}, ElementCount(shape_), 1, program_.Gradient("bias"));
+    if (call_.WantsGradient("input")) SumInputGradient(upstreams);
+  }
+
+ private:
+  struct Operands {
+    kernels::FloatsIn input;
+    kernels::FloatsIn weight;
   };
-  gradient("input", {upstream, weight, rows, inputs, outputs});
-  gradient("weight", {Transposed(upstream), input, outputs, inputs, rows});
-  const Matrix ones = {{program.Constant(1.0F)}, 0, 0};
-  gradient("bias", bias_is_shared
-                       ? Product{ones, {upstream.values, 1, 1}, 1, 1, ElementCount(shape)}
-                       : Product{ones, upstream, 1, outputs, rows});
+
+  static void SumRows(Site& site, const Matrix& terms, int64_t rows, int64_t columns,
+                      kernels::FloatsOut out) {
+    site.Launch(Product{.left = {{site.Constant(1.0F)}, 0, 0},
+                        .right = terms,
+                        .rows = 1,
+                        .columns = columns,
+                        .depth = rows,
+                        .out = out});
+  }
+
+  // Each shard's columns.
+  std::vector<Matrix> Distribute(kernels::FloatsIn whole) {
+    std::vector<Matrix> parts;
+    for (const Shard& shard : shards_) {
+      const auto [first, columns] = shard.rows();
+      parts.push_back({From(whole, first), outputs_, 1});
+      if (shard.is_home()) continue;
+      const kernels::FloatsOut packed =
+          program_.Workspace(ResultType(whole.type), {rows_, columns});
+      program_.Launch(kernels::CopyRows{.in = From(whole, first),
+                                        .in_stride = outputs_,
+                                        .rows = rows_,
+                                        .width = columns,
+                                        .out = packed,
+                                        .out_stride = columns});
+      parts.back() = {{packed.data, packed.type}, columns, 1};
+    }
+    program_.Join();
+    for (Shard& shard : shards_) {
+      kernels::FloatsIn& values = parts[shard.index()].values;
+      values = shard.Receive(values, rows_ * shard.rows().count);
+    }
+    return parts;
+  }
+
+  void SumInputGradient(const std::vector<Matrix>& upstreams) {
+    const BlockSum sum(shards_, rows_, inputs_, program_.Gradient("input"));
+    const RowRange all = {0, rows_};
+    // There can be very many blocks of no elements, for no memory at all.
+    if (ElementCount({{rows_, inputs_}}) == 0) return;
+    for (Shard& shard : shards_) {
+      const RowRange blocks = BlocksOf(shard.rows());
+      shard.Launch(blocks.count, [=, width = inputs_, upstream = upstreams[shard.index()],
+                                  weight = operands_[shard.index()].weight, site = shard.index(),
+                                  own = shard.rows()](int64_t turn) {
+        const auto [first, count] = RowsOfBlock(own, blocks.first + turn);
+        std::vector<Kernel> kernels;
+        sum.Add(site, blocks.first + turn,
+                {.left = {From(upstream.values, first), upstream.row_stride, 1},
+                 .right = {From(weight, first * width), width, 1},
+                 .rows = all.count,
+                 .columns = width,
+                 .depth = count},
+                all, kernels);
+        return kernels;
+      });
+    }
+    Stage total;
+    sum.Finish(all, total);
+    program_.Run(std::move(total));
+  }
+
+  const BoundCall& call_;
+  Program& program_;
+  Shape shape_;  // Of the output.
+  const int64_t inputs_;
+  int64_t rows_;
+  int64_t outputs_ = 1;
+  bool bias_is_shared_;
+  std::vector<Shard> shards_;
+  std::vector<Operands> operands_;
+};
+
+void Emit(const BoundCall& call, Program& program) {
+  Layer layer(call, program);
+  layer.Forward();
+  if (!call.wrt.empty()) layer.Backward();
 }
 
 Form WithShapes(const std::string& weight_dimensions, const std::string& bias_dimensions) {
-  return {Float("input", "...,I").Differentiable(),
-          Float("weight", weight_dimensions).Differentiable(),
-          Float("bias", bias_dimensions).Optional().Differentiable()};
+  Form form = {Float("input", "...,I").Differentiable(),
+               Float("weight", weight_dimensions).Differentiable(),
+               Float("bias", bias_dimensions).Optional().Differentiable()};
+  for (ArgumentSpec& argument : form) argument.shardable = argument.dimensions.starts_with('O');
+  return form;
 }
 
 }  // namespace

@@ -7,7 +7,11 @@
 namespace lossd::server {
 namespace {
 
-HeadNames Names() { return {"input", "linear_weight", "linear_bias"}; }
+constexpr auto kFormula = kernels::HeadFormula::kCrossEntropy;
+
+HeadPlan PlanOf(const BoundCall& call) {
+  return {call, kFormula, {{"input", "linear_weight", "linear_bias"}}};
+}
 
 void Advise(const std::vector<Operand>& operands, Violation& violation) {
   AdviseOnTransposedWeight("input", "linear_weight", operands, violation);
@@ -18,44 +22,29 @@ void Advise(const std::vector<Operand>& operands, Violation& violation) {
   }
 }
 
-void Check(const BoundCall& call, Violations& violations) {
-  ChunkPlan(call, {Names()}).Check(call, violations);
-}
+void Check(const BoundCall& call, Violations& violations) { PlanOf(call).Check(violations); }
 
 void Emit(const BoundCall& call, Program& program) {
-  const ChunkPlan plan(call, {Names()});
+  const HeadPlan plan = PlanOf(call);
   Loss loss(call, program, plan.row_shape());
-  kernels::CrossEntropy whole = {
-      .classes = plan.classes(),
-      .targets = CheckedLabels(call, program, plan.classes(), "linear_weight"),
-      .class_weights = program.Floats("weight"),
-      .ignore_index = call.options.Integer("ignore_index"),
-      .smoothing = static_cast<float>(call.options.Number("label_smoothing")),
+  kernels::MergeBlocks whole = {
+      .loss = {.targets = CheckedLabels(call, program, plan.classes(), "linear_weight"),
+               .ignore_index = call.options.Integer("ignore_index"),
+               .class_weights = program.Floats("weight"),
+               .smoothing = static_cast<float>(call.options.Number("label_smoothing"))},
       .losses = loss.Losses(),
       .correct = static_cast<int64_t*>(program.Extra("correct", DType::kInt64)),
   };
-  auto* const predictions =
+  whole.predictions =
       static_cast<int64_t*>(program.Extra("prediction", DType::kInt64, plan.row_shape()));
   program.Zero(whole.correct, DType::kInt64, 1);
-  loss.WeighTargets(whole.targets, whole.ignore_index, whole.class_weights);
-  whole.upstream = loss.Upstream();
-
-  const Head head(call, program, Names(), plan);
-  plan.Launch(program, [=](Chunk chunk) {
-    kernels::CrossEntropy part = whole;
-    part.logits = {head.logits()};
-    part.outer = chunk.rows;
-    part.targets = From(whole.targets, chunk.first);
-    part.upstream = From(whole.upstream, chunk.first);
-    part.losses = From(whole.losses, chunk.first);
-    part.grad_logits = head.grad_logits();
-    const kernels::BestClasses best = {head.logits(), chunk.rows, whole.classes,
-                                       From(predictions, chunk.first)};
-    std::vector<Kernel> kernels = {head.Forward(chunk), best, part};
-    head.Backward(chunk, whole.targets, whole.ignore_index, kernels);
-    return kernels;
-  });
-  loss.Reduce(whole.losses);
+  loss.WeighTargets(whole.loss.targets, whole.loss.ignore_index, whole.loss.class_weights);
+  EmitHeads(call, program, plan,
+            {.whole = whole,
+             .upstream = loss.Upstream(),
+             .has_targets = true,
+             .has_class_weights = call.Has("weight")});
+  if (plan.HasSoftmaxPass()) loss.Reduce(whole.losses);
 }
 
 }  // namespace
@@ -67,10 +56,11 @@ Op LinearCrossEntropyOp() {
           "`cross_entropy` of `linear(input, linear_weight, linear_bias)`, whose logits stay in "
           "float32 and never exist whole. `weight` scales each class.",
       .forms = {{Float("input", "...,H").Differentiable(),
-                 Float("linear_weight", "C,H").Differentiable(), Index("target", "..."),
-                 Float("linear_bias", "C").Optional().Differentiable(),
-                 Float("weight", "C").Optional()}},
-      .options = {Reduction(), IgnoreIndex(), LabelSmoothing(), MaxWorkspaceBytes()},
+                 Float("linear_weight", "C,H").Differentiable().Shardable(), Index("target", "..."),
+                 Float("linear_bias", "C").Optional().Differentiable().Shardable(),
+                 Float("weight", "C").Optional(), NormalizersArgument(kFormula)}},
+      .options = {Reduction(), IgnoreIndex(), LabelSmoothing(), MaxWorkspaceBytes(),
+                  ReturnNormalizers()},
       .returns =
           "float32: a scalar, or [...] unreduced, which without `weight` or smoothing is minus "
           "each label's log-probability. The mean divides by the weights of the labels that are "

@@ -6,6 +6,8 @@
 namespace lossd::server {
 namespace {
 
+constexpr auto kFormula = kernels::HeadFormula::kKlDiv;
+
 // The student's, then the teacher's. Neither has a bias.
 std::vector<HeadNames> Names() {
   return {{"input", "linear_weight"}, {"teacher_input", "teacher_weight"}};
@@ -20,7 +22,7 @@ void Advise(const std::vector<Operand>& operands, Violation& violation) {
 }
 
 void Check(const BoundCall& call, Violations& violations) {
-  ChunkPlan(call, Names()).Check(call, violations);
+  HeadPlan(call, kFormula, Names()).Check(violations);
 }
 
 Violation ExplainMask(const BadElement& bad) {
@@ -40,7 +42,7 @@ const int64_t* CheckedMask(const BoundCall& call, Program& program) {
 }
 
 void Emit(const BoundCall& call, Program& program) {
-  const ChunkPlan plan(call, Names());
+  const HeadPlan plan(call, kFormula, Names());
   Loss loss(call, program, plan.row_shape());
   const int64_t* const mask = CheckedMask(call, program);
   if (call.Has("mask")) {
@@ -48,29 +50,13 @@ void Emit(const BoundCall& call, Program& program) {
   } else {
     loss.SetDenominator(ElementCount(plan.row_shape()));
   }
-  const kernels::Upstream upstream = loss.Upstream();
-  float* const losses = loss.Losses();
-  const auto inverse_temperature = static_cast<float>(1 / call.options.Number("temperature"));
-
-  const Head student(call, program, Names()[0], plan);
-  const Head teacher(call, program, Names()[1], plan);
-  plan.Launch(program, [=, classes = plan.classes()](Chunk chunk) {
-    const kernels::RowLoss divergence = {
-        .formula = kernels::RowFormula::kSoftmaxKl,
-        .inputs = {{student.logits()}, {teacher.logits()}},
-        .rows = chunk.rows,
-        .width = classes,
-        .mask = From(mask, chunk.first),
-        .inverse_temperature = inverse_temperature,
-        .upstream = From(upstream, chunk.first),
-        .losses = From(losses, chunk.first),
-        .gradients = {student.grad_logits(), teacher.grad_logits()}};
-    std::vector<Kernel> kernels = {student.Forward(chunk), teacher.Forward(chunk), divergence};
-    for (const Head& head : {student, teacher})
-      head.Backward(chunk, mask, /*ignore_index=*/0, kernels);
-    return kernels;
-  });
-  loss.Reduce(losses);
+  const kernels::MergeBlocks whole = {
+      .loss = {.targets = mask,
+               .inverse_temperature = static_cast<float>(1 / call.options.Number("temperature"))},
+      .losses = loss.Losses()};
+  EmitHeads(call, program, plan,
+            {.whole = whole, .upstream = loss.Upstream(), .has_targets = call.Has("mask")});
+  if (plan.HasSoftmaxPass()) loss.Reduce(whole.losses);
 }
 
 }  // namespace
@@ -83,13 +69,14 @@ Op LinearKlDivOp() {
           "`temperature`. The logits stay in float32 and never exist whole. A row whose `mask` is "
           "0 has no loss and no gradient.",
       .forms = {{Float("input", "...,H").Differentiable(),
-                 Float("linear_weight", "C,H").Differentiable(),
+                 Float("linear_weight", "C,H").Differentiable().Shardable(),
                  Float("teacher_input", "...,T").Differentiable(),
-                 Float("teacher_weight", "C,T").Differentiable(), Index("mask", "...").Optional()}},
+                 Float("teacher_weight", "C,T").Differentiable().Shardable(),
+                 Index("mask", "...").Optional(), NormalizersArgument(kFormula)}},
       .options = {Reduction(),
                   Number("temperature", 1, 1e-30, 1e30,
                          "Divides both heads' logits. The loss is not scaled by its square."),
-                  MaxWorkspaceBytes()},
+                  MaxWorkspaceBytes(), ReturnNormalizers()},
       .returns =
           "float32: a scalar, or [...] unreduced. The mean divides by the number of rows that are "
           "not masked out. Extras when reduced: `sum` and `denominator`.",

@@ -58,6 +58,7 @@ kernels::Lookup EmitLookup(const BoundCall& call, Program& program) {
   const int64_t* const indices =
       program.WidenIndices("input", {.highest = rows - 1},
                            [=](const BadElement& bad) { return ExplainIndex(bad, rows); });
+  if (rows == 0) program.AwaitChecks();
   return {program.Floats("weight"), call["weight"].shape[1], indices, count,
           PaddingRow(call.options, rows)};
 }
@@ -72,25 +73,6 @@ const int64_t* EmitSort(Program& program, const kernels::Lookup& lookup, int64_t
   };
   program.Launch(sort);
   return sort.order;
-}
-
-void EmitTableGradient(const BoundCall& call, Program& program, kernels::SegmentSum sum) {
-  if (!call.WantsGradient("weight")) return;
-  sum.order = EmitSort(program, sum.lookup, call["weight"].shape[0]);
-  sum.divide_by_frequency = call.options.Flag("scale_grad_by_freq");
-  if (call.Accumulates("weight")) {
-    const int64_t count = sum.lookup.count;
-    auto* const slots = program.Workspace<int64_t>(count + 1);
-    const auto list = [&](int64_t* listed, int64_t* rows) -> Kernel {
-      return kernels::DistinctRows{sum.lookup, sum.order, slots, rows, listed};
-    };
-    sum.out = {program.SparseGradient("weight", std::min(count, call["weight"].shape[0]), list)};
-    sum.slots = slots;
-  } else {
-    sum.out = program.Gradient("weight");
-    program.Zero(sum.out.data, sum.out.type, call["weight"].count());
-  }
-  program.Launch(sum);
 }
 
 Violation ExplainNegativeLength(const BadElement& bad) {

@@ -9,6 +9,8 @@
 
 namespace lossd::server {
 
+inline constexpr char kSampleWeights[] = "per_sample_weights";
+
 // `options`, then padding_idx, scale_grad_by_freq, sparse, max_norm and norm_type.
 std::vector<OptionSpec> WithLookupOptions(std::vector<OptionSpec> options);
 
@@ -18,11 +20,9 @@ void CheckLookup(const BoundCall& call, Violations& violations);
 void CheckPaddingRow(const BoundOptions& options, int64_t rows, Violations& violations);
 int64_t PaddingRow(const BoundOptions& options, int64_t rows);
 
-// Launches the check of the indices. Call AwaitChecks before a kernel uses the result.
+// Launches the check of the indices. Bad ones become 0, so kernels need not wait for it. The table
+// is that of a call without shards.
 kernels::Lookup EmitLookup(const BoundCall& call, Program& program);
-
-// The gradient of 'weight', if it is wanted. `sum` has the lookup, and says what is summed.
-void EmitTableGradient(const BoundCall& call, Program& program, kernels::SegmentSum sum);
 
 // For the lengths of bags.
 Violation ExplainNegativeLength(const BadElement& bad);

@@ -56,7 +56,7 @@ Naming Decode(const v1::Naming& naming) {
 }
 
 Placement Decode(const v1::Placement& placement) {
-  return {placement.device(), placement.default_device(), placement.pool()};
+  return {placement.device(), placement.default_device(), placement.pool(), placement.sharded()};
 }
 
 CreateRequest Decode(const v1::CreateTensorRequest& request) {

@@ -12,7 +12,7 @@ namespace {
 // A tensor of the response, and where its bytes are.
 struct Slot {
   v1::Tensor* tensor;
-  BufferPtr buffer;
+  const TensorMemory& memory;
 };
 
 // In the order of the stream.
@@ -25,7 +25,7 @@ std::vector<Slot> EncodeWithoutBytes(const std::vector<CallResult>& results,
     if (tensor.shared_offset) {
       proto->mutable_shared()->set_offset(*tensor.shared_offset);
     } else {
-      slots.push_back({proto, tensor.buffer});
+      slots.push_back({proto, tensor.memory});
     }
   };
   const auto add_named = [&](const DeviceTensor& tensor, v1::NamedTensor* proto) {
@@ -85,26 +85,26 @@ void DescribeOp(const Op& op, v1::OpInfo& info) {
 
 }  // namespace
 
-Status CopyBytes(const BufferPtr& from, std::string& to) {
-  to.reserve(from->size());
-  return ReadPieces(from, [&](ByteSpan piece) -> Status {
+Status CopyBytes(const TensorMemory& from, std::string& to) {
+  to.reserve(from.size());
+  return from.Read([&](ByteSpan piece) -> Status {
     to.append(reinterpret_cast<const char*>(piece.data()), piece.size());
     return Ok{};
   });
 }
 
 Status EncodeInline(const std::vector<CallResult>& results, v1::ComputeResponse& response) {
-  for (const auto& [tensor, buffer] : EncodeWithoutBytes(results, response))
-    LOSSD_RETURN_IF_ERROR(CopyBytes(buffer, *tensor->mutable_data()));
+  for (const auto& [tensor, memory] : EncodeWithoutBytes(results, response))
+    LOSSD_RETURN_IF_ERROR(CopyBytes(memory, *tensor->mutable_data()));
   return Ok{};
 }
 
 std::vector<BufferPtr> EncodeHeader(const std::vector<CallResult>& results,
                                     v1::ComputeResponse& header) {
   std::vector<BufferPtr> buffers;
-  for (const auto& [tensor, buffer] : EncodeWithoutBytes(results, header)) {
+  for (const auto& [tensor, memory] : EncodeWithoutBytes(results, header)) {
     tensor->set_streamed(true);
-    buffers.push_back(buffer);
+    buffers.insert(buffers.end(), memory.buffers.begin(), memory.buffers.end());
   }
   return buffers;
 }

@@ -11,7 +11,7 @@
 
 namespace lossd::server {
 
-Status CopyBytes(const BufferPtr& from, std::string& to);
+Status CopyBytes(const TensorMemory& from, std::string& to);
 
 // With every tensor's bytes inside.
 Status EncodeInline(const std::vector<CallResult>& results, v1::ComputeResponse& response);

@@ -67,7 +67,7 @@ Result<Exchange> OpenCompute(const Backend& backend, const Engine& engine,
 Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorRequest& header) {
   LOSSD_ASSIGN_OR_RETURN(Put put, Admit(engine, header, Framing::kStream));
   Exchange exchange;
-  if (header.tensor().streamed()) exchange.uploads = {{"tensor", put.buffer}};
+  if (header.tensor().streamed()) exchange.uploads = {{"tensor", put.memory}};
   exchange.run = [commit = std::move(put.commit)](const Cancellation& cancellation,
                                                   Respond respond) mutable {
     commit(cancellation, [respond = std::move(respond)](const Result<Resident>& resident) mutable {

@@ -46,7 +46,7 @@ void AddMaking(LossdRoutes& routes) {
       "PutTensor", [](const auto& request, auto& call) {
         Result<Put> put = Admit(call.engine(), request, Framing::kUnary);
         if (!put.ok()) return call.Fail(put.error());
-        put->buffer.reset();
+        put->memory = {};
         put->commit(call.cancellation(), WithResident(call));
       });
   routes.AddExchange<v1::PutTensorStreamRequest>("PutTensorStream", OpenPut);
@@ -57,8 +57,8 @@ void AddMaking(LossdRoutes& routes) {
   routes.AddUnary<v1::MoveTensorRequest, v1::MoveTensorResponse>(
       "MoveTensor", [](const auto& request, auto& call) {
         Move(call.engine(), FromProto(request.resident()),
-             {.device = request.device(), .pool = request.pool()}, call.cancellation(),
-             WithResident(call));
+             {.device = request.device(), .pool = request.pool(), .sharded = request.sharded()},
+             call.cancellation(), WithResident(call));
       });
   routes.AddUnary<v1::ReplicateTensorRequest, v1::ReplicateTensorResponse>(
       "ReplicateTensor", [](const auto& request, auto& call) {

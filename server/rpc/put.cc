@@ -10,14 +10,14 @@ Result<Put> Admit(const Engine& engine, const v1::PutTensorRequest& request, Fra
   const InlineTensor values = Decode(request.tensor(), framing);
   if (request.has_overwrite()) {
     const Part part = Decode(request.overwrite());
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, PrepareOverwrite(engine, part, values));
-    return Put{buffer, [=](const Cancellation& cancellation, ResidentDone done) mutable {
-                 Overwrite(engine, part, std::move(buffer), cancellation, std::move(done));
+    LOSSD_ASSIGN_OR_RETURN(TensorMemory memory, PrepareOverwrite(engine, part, values));
+    return Put{memory, [=](const Cancellation& cancellation, ResidentDone done) mutable {
+                 Overwrite(engine, part, std::move(memory), cancellation, std::move(done));
                }};
   }
   LOSSD_ASSIGN_OR_RETURN(NewTensor tensor, PreparePut(engine, Decode(request.naming()),
                                                       Decode(request.placement()), values));
-  return Put{tensor.buffer, [=](const Cancellation&, ResidentDone done) mutable {
+  return Put{tensor.values, [=](const Cancellation&, ResidentDone done) mutable {
                done(Commit(engine, std::move(tensor)));
              }};
 }

@@ -7,9 +7,9 @@
 
 namespace lossd::server {
 
-// An admitted put: the buffer for its bytes, and what to do once they are there.
+// An admitted put: the memory for its bytes, and what to do once they are there.
 struct Put {
-  BufferPtr buffer;
+  TensorMemory memory;
   absl::AnyInvocable<void(const Cancellation&, ResidentDone)> commit;
 };
 

@@ -15,24 +15,24 @@
 namespace lossd::server {
 namespace {
 
-// Fills buffers, in order, from bytes that may be cut anywhere.
+// Fills tensors, in order, from bytes that may be cut anywhere.
 class Receiver {
  public:
   explicit Receiver(const std::vector<Upload>& uploads) {
     for (const Upload& upload : uploads) {
-      if (upload.buffer->size() > 0) waiting_.push_back(upload);
+      if (upload.memory.size() > 0) waiting_.push_back(upload);
     }
   }
 
   Status Take(ByteSpan bytes) {
     while (!bytes.empty()) {
       if (waiting_.empty()) return BadFraming("the stream has more bytes than its header declares");
-      const Buffer& buffer = *waiting_.front().buffer;
-      const int64_t count = std::min(std::ssize(bytes), buffer.size() - filled_);
-      LOSSD_RETURN_IF_ERROR(buffer.device->Upload(bytes.first(count), buffer, filled_));
+      const TensorMemory& memory = waiting_.front().memory;
+      const int64_t count = std::min(std::ssize(bytes), memory.size() - filled_);
+      LOSSD_RETURN_IF_ERROR(memory.Upload(bytes.first(count), filled_));
       bytes = bytes.subspan(count);
       filled_ += count;
-      if (filled_ == buffer.size()) {
+      if (filled_ == memory.size()) {
         waiting_.pop_front();
         filled_ = 0;
       }
@@ -45,7 +45,7 @@ class Receiver {
     const Upload& upload = waiting_.front();
     Violation violation =
         BadFraming(absl::StrCat("the stream ended after ", filled_, " of the ",
-                                upload.buffer->size(), " bytes of ", Quote(upload.argument)));
+                                upload.memory.size(), " bytes of ", Quote(upload.argument)));
     violation.arguments = {upload.argument};
     return violation;
   }

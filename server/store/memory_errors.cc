@@ -20,11 +20,13 @@ Error ForPart(Error error, MemoryPart part, const std::string& resident) {
     const char* fix;
   };
   static constexpr std::array<Words, 3> kWords = {{
-      {"weights", "make it smaller, or put it on another device"},
+      {"weights", "make it smaller, put it on another device, or shard it over more"},
       {"optimizer state",
-       "use an optimizer with less state (row-wise Adagrad, or SGD without momentum), or move it "
-       "to another device"},
-      {"gradient", "move it to another device, or look up fewer of a table's rows in each step"},
+       "use an optimizer with less state (row-wise Adagrad, or SGD without momentum), move it "
+       "to another device, or shard it over more"},
+      {"gradient",
+       "move it to another device, shard it over more, or look up fewer of a table's rows in each "
+       "step"},
   }};
   Violation& violation = error.violations[0];
   const bool is_final = violation.reason == reason::kOutOfMemory;

@@ -9,6 +9,8 @@
 #include "absl/strings/str_format.h"
 #include "common/macros.h"
 #include "common/text.h"
+#include "server/devices/pools.h"
+#include "server/store/memory_errors.h"
 
 namespace lossd::server {
 namespace {
@@ -58,12 +60,17 @@ Violation StateLost(const ResidentRef& ref, const std::string& field, const std:
 }
 
 void Settle(StoredTensor& tensor) {
-  tensor.info.devices.clear();
-  for (const BufferPtr& replica : tensor.replicas)
-    tensor.info.devices.push_back(replica->device->name());
-  tensor.info.state_bytes = 0;
+  Resident& info = tensor.info;
+  const Layout layout = tensor.values.layout();
+  info.devices = NamesOf(layout.devices);
+  info.shards.clear();
+  for (const RowRange& rows : layout.Ranges(RowsOf(info.shape).count)) {
+    if (layout.is_sharded)
+      info.shards.push_back({info.devices[info.shards.size()], rows.first, rows.end()});
+  }
+  info.state_bytes = 0;
   for (const auto& [name, state] : tensor.optimizer.tensors)
-    tensor.info.state_bytes += state.buffer->size();
+    info.state_bytes += state.memory.size();
   for (const BufferPtr& buffer : tensor.Buffers()) buffer->reservation.MarkResident();
 }
 
@@ -114,6 +121,19 @@ Status CheckWritable(const Resident& resident, const std::string& deed) {
 }
 
 Status StoredTensor::CheckWhole(const std::string& field) const {
+  for (size_t i = 0; info.shards.size() > 1 && i < info.shards.size(); ++i) {
+    const Status health = values.buffers[i]->device->Health();
+    const ResidentShard& shard = info.shards[i];
+    if (health.ok() || shard.start == shard.stop) continue;
+    Violation failure = health.error().violations[0];
+    failure.arguments = {field};
+    absl::StrAppend(&failure.message, " Rows ", shard.start, " to ", shard.stop - 1, " of ",
+                    DescribeResident(info.name, info.origin), " were there, and are lost.");
+    failure.fix =
+        "restore a checkpoint, which shards it over the devices that are left; or replace the "
+        "tensor.";
+    return failure;
+  }
   if (!lost) return Ok{};
   Violation half = StateLost(info.ref(), field, "a device failed in the middle of its step");
   half.fix = "restore a checkpoint, or replace the tensor.";
@@ -121,27 +141,14 @@ Status StoredTensor::CheckWhole(const std::string& field) const {
 }
 
 std::vector<BufferPtr> StoredTensor::Buffers() const {
-  std::vector<BufferPtr> buffers = replicas;
-  for (const auto& [name, state] : optimizer.tensors) buffers.push_back(state.buffer);
+  std::vector<BufferPtr> buffers = values.buffers;
+  for (const auto& [name, state] : optimizer.tensors)
+    buffers.insert(buffers.end(), state.memory.buffers.begin(), state.memory.buffers.end());
   return buffers;
 }
 
 void StoredTensor::CountVersion() {
   info.revision = absl::StrCat(info.incarnation, "/", ++info.version);
-}
-
-BufferPtr StoredTensor::On(const Device* device) const {
-  for (const BufferPtr& replica : replicas) {
-    if (replica->device == device) return replica;
-  }
-  return nullptr;
-}
-
-const BufferPtr& StoredTensor::Readable() const {
-  for (const BufferPtr& replica : replicas) {
-    if (replica->device->IsHealthy()) return replica;
-  }
-  return replicas.front();
 }
 
 Store::Store(Bookkeeping bookkeeping, Store* loaded, Leases* leases)
@@ -236,8 +243,7 @@ std::shared_ptr<StoredTensor> Store::MakeStored(NewTensor tensor) {
                   .revision = tensor.revision.empty() ? incarnation : tensor.revision,
                   .read_only = !tensor.digest.empty()};
   if (leased) stored->lease = tensor.naming.lease;
-  stored->replicas = std::move(tensor.copies);
-  stored->replicas.insert(stored->replicas.begin(), std::move(tensor.buffer));
+  stored->values = std::move(tensor.values);
   stored->optimizer = std::move(tensor.optimizer);
   Settle(*stored);
   return stored;

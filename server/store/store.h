@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "lossd/types.h"
-#include "server/devices/device.h"
+#include "server/runtime/tensor_memory.h"
 #include "server/store/access.h"
 #include "server/store/leases.h"
 
@@ -28,7 +28,7 @@ struct Naming {
 struct OptimizerState {
   struct Tensor {
     Shape shape;
-    BufferPtr buffer;  // Of float32, on the parameter's device.
+    TensorMemory memory;  // Of float32, in the parameter's layout.
   };
 
   int64_t steps = 0;
@@ -40,16 +40,10 @@ struct OptimizerState {
 struct StoredTensor {
   bool BelongsInCheckpoints() const { return !info.leased && !info.read_only; }
 
-  // Null if it is not there.
-  BufferPtr On(const Device* device) const;
-
-  // A replica on a healthy device, if there is one.
-  const BufferPtr& Readable() const;
-
-  // Fails if it is `lost`, and blames the argument `field`.
+  // Fails if it is `lost`, or if a device of its shards has failed. It blames the argument `field`.
   Status CheckWhole(const std::string& field) const;
 
-  // Its replicas, and its optimizer's tensors.
+  // Of its values, and of its optimizer's tensors.
   std::vector<BufferPtr> Buffers() const;
 
   // Says that the values have changed.
@@ -57,7 +51,7 @@ struct StoredTensor {
 
   Resident info;
   std::string lease;
-  std::vector<BufferPtr> replicas;  // In the order of `info.devices`.
+  TensorMemory values;
   OptimizerState optimizer;
   bool lost = false;                    // A device failed in the middle of its group's step.
   bool trained = false;                 // A step has changed it.
@@ -70,11 +64,10 @@ struct NewTensor {
   Naming naming;
   DType dtype = {};
   Shape shape;
-  BufferPtr buffer;  // Already filled.
+  TensorMemory values;  // Already filled.
 
   // For a tensor from a file.
-  std::vector<BufferPtr> copies;  // On other devices.
-  std::string digest;             // Makes it read-only, and is its incarnation on every server.
+  std::string digest;  // Makes it read-only, and is its incarnation on every server.
   int64_t version = 1;
   std::string revision;
   std::string group;
@@ -124,7 +117,7 @@ class Store {
   Result<StoredPtr> Find(const ResidentRef& ref, const std::string& field = "name") const;
 
   // Replaces a resident with what `change` makes of a copy of it, unless that fails. `change` must
-  // not use the store. `info.devices` follows the replicas.
+  // not use the store. The `info`'s devices and shards follow the values.
   Result<StoredPtr> Change(const ResidentRef& ref, absl::FunctionRef<Status(StoredTensor&)> change);
 
   Status Delete(const ResidentRef& ref);

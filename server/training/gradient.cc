@@ -1,7 +1,8 @@
 #include "server/training/gradient.h"
 
 #include <algorithm>
-#include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "common/macros.h"
 #include "kernels/math/lane.h"
@@ -17,20 +18,17 @@ T* ElementsOf(const BufferPtr& buffer) {
   return reinterpret_cast<T*>(buffer->address());
 }
 
-template <class T>
-Result<T> ReadFirst(const BufferPtr& buffer) {
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes read, buffer->device->Download(buffer, 0, sizeof(T)));
-  T value;
-  std::memcpy(&value, read.bytes.data(), sizeof(T));
-  return value;
-}
-
-Status Run(const std::vector<Kernel>& kernels, Device& device, Stream& stream) {
+// Waits for them, and returns the first word of `result`, if that is given.
+Result<int64_t> Run(const std::vector<Kernel>& kernels, Device& device, Stream& stream,
+                    const BufferPtr& result = nullptr) {
   int64_t most = 0;
   for (const Kernel& kernel : kernels) most = std::max(most, device.ScratchBytes(kernel));
   LOSSD_ASSIGN_OR_RETURN(const BufferPtr scratch, device.ReserveAndAllocate(most));
   for (const Kernel& kernel : kernels) stream.Launch(kernel, Scratch(scratch->address(), most));
-  return stream.Finish();
+  int64_t word = 0;
+  if (result != nullptr) stream.ReadWord(ElementsOf<int64_t>(result), word);
+  LOSSD_RETURN_IF_ERROR(stream.Finish());
+  return word;
 }
 
 // A parameter may have moved since its gradient was made.
@@ -42,9 +40,32 @@ Status Fetch(Gradient& gradient, Device& device) {
   return Ok{};
 }
 
-// The `rows` of the sum of sparse parts.
-Result<BufferPtr> RowsOfAny(const std::vector<Gradient>& parts, int64_t row_count, Device& device,
-                            Stream& stream) {
+Status Unpark(Gradient& gradient, Device& device) {
+  const SharedBytes parked = std::exchange(gradient.parked, {});
+  if (parked.owner == nullptr) return Ok{};
+  LOSSD_ASSIGN_OR_RETURN(gradient.values, device.ReserveAndAllocate(std::ssize(parked.bytes)));
+  return device.Upload(parked.bytes, *gradient.values, 0);
+}
+
+// A piece at a time, since room is short.
+Status AddParked(const Buffer& sum, ByteSpan parked, Stream& stream) {
+  constexpr int64_t kPiece = 256 << 10;
+  LOSSD_ASSIGN_OR_RETURN(const BufferPtr piece, sum.device->ReserveAndAllocate(kPiece));
+  for (int64_t offset = 0; offset < sum.size(); offset += kPiece) {
+    const int64_t size = std::min(kPiece, sum.size() - offset);
+    LOSSD_RETURN_IF_ERROR(sum.device->Upload(parked.subspan(offset, size), *piece, 0));
+    const kernels::AddRows add = {.in = ElementsOf<float>(piece),
+                                  .count = 1,
+                                  .width = size / kFloat,
+                                  .out = reinterpret_cast<float*>(sum.address() + offset)};
+    LOSSD_RETURN_IF_ERROR(Run({add}, *sum.device, stream));
+  }
+  return Ok{};
+}
+
+// The rows and the count of the sum of sparse parts.
+Result<Gradient> RowsOfAny(const std::vector<Gradient>& parts, int64_t row_count, Device& device,
+                           Stream& stream) {
   int64_t total = 0;
   for (const Gradient& part : parts) total += part.count;
   LOSSD_ASSIGN_OR_RETURN(BufferPtr rows,
@@ -71,36 +92,60 @@ Result<BufferPtr> RowsOfAny(const std::vector<Gradient>& parts, int64_t row_coun
                                              spare,
                                              ElementsOf<int64_t>(rows) + 1,
                                              ElementsOf<int64_t>(rows)});
-  LOSSD_RETURN_IF_ERROR(Run(kernels, device, stream));
-  return rows;
+  LOSSD_ASSIGN_OR_RETURN(const int64_t count, Run(kernels, device, stream, rows));
+  return Gradient{nullptr, std::move(rows), count};
 }
 
-Kernel AddTo(const Gradient& sum, const Gradient& part, const Shape& shape) {
-  return kernels::AddRows{part.floats(),
-                          part.row_numbers(),
-                          part.count,
-                          RowsOf(shape).width,
-                          ElementsOf<float>(sum.values),
-                          sum.row_numbers(),
-                          sum.count};
+Kernel AddTo(const Gradient& sum, const Gradient& part, int64_t width) {
+  kernels::AddRows add = {.in = part.floats(),
+                          .rows = part.row_numbers(),
+                          .count = part.count,
+                          .width = width,
+                          .out = ElementsOf<float>(sum.values),
+                          .out_rows = sum.row_numbers(),
+                          .out_count = sum.count};
+  // A vector is quicker as one row.
+  if (part.rows == nullptr && width == 1) std::swap(add.count, add.width);
+  return add;
 }
 
 // A dense term would have to be copied at the step, which needs the room for its state.
-bool IsDueForASum(const Terms& terms, const Shape& shape) {
+bool IsDueForASum(const std::vector<Gradient>& terms, int64_t width) {
   constexpr size_t kMostTerms = 256;  // Each request copies the list.
   if (terms.size() == 1) return false;
   int64_t later_bytes = 0;
   for (const Gradient& term : std::span(terms).subspan(1)) later_bytes += term.values->size();
   return terms[0].rows == nullptr || terms.size() > kMostTerms ||
-         later_bytes >= terms[0].count * RowsOf(shape).width * kFloat;
+         later_bytes >= terms[0].count * width * kFloat;
+}
+
+// What a term of the rows `from` has of the rows `to`. It is rare, so the host picks them.
+Result<Gradient> Slice(const Gradient& term, RowRange from, RowRange to, int64_t width,
+                       Device& device) {
+  std::vector<int64_t> rows(term.count);
+  std::iota(rows.begin(), rows.end(), 0);
+  if (term.rows != nullptr) {
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes listed,
+                           term.rows->device->Download(term.rows, kIndex, term.count * kIndex));
+    std::ranges::copy(listed.bytes, reinterpret_cast<std::byte*>(rows.data()));
+  }
+  for (int64_t& row : rows) row += from.first - to.first;
+  const int64_t first = std::ranges::lower_bound(rows, 0) - rows.begin();
+  Gradient slice = {.count = std::ranges::lower_bound(rows, to.count) - rows.begin() - first};
+  LOSSD_ASSIGN_OR_RETURN(slice.rows, device.ReserveAndAllocate((1 + slice.count) * kIndex));
+  LOSSD_ASSIGN_OR_RETURN(slice.values, device.ReserveAndAllocate(slice.count * width * kFloat));
+  rows.insert(rows.begin() + first, slice.count);
+  LOSSD_RETURN_IF_ERROR(device.Upload(
+      std::as_bytes(std::span(rows).subspan(first, 1 + slice.count)), *slice.rows, 0));
+  const BufferRange values = {term.values, first * width * kFloat, slice.values->size()};
+  LOSSD_RETURN_IF_ERROR(
+      term.values != nullptr
+          ? device.Copy(values, *slice.values, 0)
+          : device.Upload(term.parked.bytes.subspan(values.offset, values.size), *slice.values, 0));
+  return slice;
 }
 
 }  // namespace
-
-Rows RowsOf(const Shape& shape) {
-  if (shape.size() < 2) return {1, ElementCount(shape)};
-  return {shape[0], ElementCount(Shape(shape.begin() + 1, shape.end()))};
-}
 
 const int64_t* Gradient::row_numbers() const {
   return rows == nullptr ? nullptr : ElementsOf<int64_t>(rows) + 1;
@@ -108,65 +153,104 @@ const int64_t* Gradient::row_numbers() const {
 
 std::vector<BufferPtr> BuffersOf(const Gradients& gradients) {
   std::vector<BufferPtr> buffers;
-  for (const auto& [incarnation, terms] : gradients) {
-    for (const Gradient& term : terms) {
-      buffers.push_back(term.values);
-      if (term.rows != nullptr) buffers.push_back(term.rows);
+  for (const auto& [incarnation, shards] : gradients) {
+    for (const ShardTerms& shard : shards) {
+      for (const Gradient& term : shard.terms) {
+        if (term.values != nullptr) buffers.push_back(term.values);
+        if (term.rows != nullptr) buffers.push_back(term.rows);
+      }
     }
   }
   return buffers;
 }
 
-Result<Gradient> MakeGradient(BufferPtr values, BufferPtr rows, const Shape& shape) {
-  Gradient gradient = {std::move(values), std::move(rows), RowsOf(shape).count};
-  if (gradient.rows == nullptr) return gradient;
-  LOSSD_ASSIGN_OR_RETURN(gradient.count, ReadFirst<int64_t>(gradient.rows));
-  return gradient;
+Result<std::vector<Gradient>> TermsOfRows(const Terms& all, RowRange rows, int64_t width,
+                                          Device& device) {
+  std::vector<Gradient> terms;
+  for (const ShardTerms& shard : all) {
+    if (shard.rows == rows) return shard.terms;
+    if (shard.rows.end() <= rows.first || rows.end() <= shard.rows.first) continue;
+    for (const Gradient& term : shard.terms) {
+      LOSSD_ASSIGN_OR_RETURN(terms.emplace_back(), Slice(term, shard.rows, rows, width, device));
+    }
+  }
+  return terms;
 }
 
-Result<Gradient> Sum(std::vector<Gradient> parts, const Shape& shape, Device& device,
-                     Stream& stream) {
+Result<Gradient> Sum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream) {
   for (Gradient& part : parts) LOSSD_RETURN_IF_ERROR(Fetch(part, device));
-  if (parts.size() == 1) return parts[0];
-  BufferPtr rows;
-  if (std::ranges::all_of(parts, [](const Gradient& part) { return part.rows != nullptr; })) {
-    LOSSD_ASSIGN_OR_RETURN(rows, RowsOfAny(parts, RowsOf(shape).count, device, stream));
+  if (parts.size() == 1) {
+    LOSSD_RETURN_IF_ERROR(Unpark(parts[0], device));
+    return parts[0];
   }
-  LOSSD_ASSIGN_OR_RETURN(Gradient sum, MakeGradient(nullptr, std::move(rows), shape));
-  const int64_t count = sum.count * RowsOf(shape).width;
+  Gradient sum = {.count = shard.count};
+  if (std::ranges::all_of(parts, [](const Gradient& part) { return part.rows != nullptr; })) {
+    LOSSD_ASSIGN_OR_RETURN(sum, RowsOfAny(parts, shard.count, device, stream));
+  }
+  const int64_t count = sum.count * shard.width;
   LOSSD_ASSIGN_OR_RETURN(sum.values, device.ReserveAndAllocate(count * kFloat));
-  std::vector<Kernel> kernels = {kernels::Fill{sum.values->address(), count, kFloat, 0}};
-  for (const Gradient& part : parts) kernels.push_back(AddTo(sum, part, shape));
+  // Only -0 leaves every term as it is, so that it cannot matter when terms were summed.
+  std::vector<Kernel> kernels = {
+      kernels::Fill{sum.values->address(), count, kFloat, kernels::ToBits(-0.0F)}};
+  for (const Gradient& part : parts) {
+    if (part.values != nullptr) {
+      kernels.push_back(AddTo(sum, part, shard.width));
+      continue;
+    }
+    LOSSD_RETURN_IF_ERROR(Run(std::exchange(kernels, {}), device, stream));
+    LOSSD_RETURN_IF_ERROR(AddParked(*sum.values, part.parked.bytes, stream));
+  }
   LOSSD_RETURN_IF_ERROR(Run(kernels, device, stream));
   return sum;
 }
 
-Status AddTerm(Terms& terms, Gradient latest, const Shape& shape, Stream& stream) {
+Status AddTerm(std::vector<Gradient>& terms, Gradient latest, Rows shard, Stream& stream) {
   Device& device = *latest.values->device;
-  if (latest.rows == nullptr && !terms.empty()) {
-    LOSSD_ASSIGN_OR_RETURN(const Gradient earlier, Sum(terms, shape, device, stream));
-    LOSSD_RETURN_IF_ERROR(Run({AddTo(latest, earlier, shape)}, device, stream));
+  if (latest.rows == nullptr && terms.size() == 1 && terms[0].values == nullptr) {
+    LOSSD_RETURN_IF_ERROR(AddParked(*latest.values, terms[0].parked.bytes, stream));
+    terms.clear();
+  } else if (latest.rows == nullptr && !terms.empty()) {
+    LOSSD_ASSIGN_OR_RETURN(const Gradient earlier, Sum(terms, shard, device, stream));
+    LOSSD_RETURN_IF_ERROR(Run({AddTo(latest, earlier, shard.width)}, device, stream));
     terms.clear();
   }
   terms.push_back(std::move(latest));
-  if (!IsDueForASum(terms, shape)) return Ok{};
-  LOSSD_ASSIGN_OR_RETURN(Gradient sum, Sum(terms, shape, device, stream));
+  if (!IsDueForASum(terms, shard.width)) return Ok{};
+  LOSSD_ASSIGN_OR_RETURN(Gradient sum, Sum(terms, shard, device, stream));
   terms = {std::move(sum)};
   return Ok{};
 }
 
-Result<float> Norm(const Gradient& gradient, const Shape& shape, Stream& stream) {
+Result<BufferPtr> RowSquares(const Gradient& gradient, int64_t width, Stream& stream) {
   Device& device = *gradient.values->device;
-  const int64_t count = gradient.count * RowsOf(shape).width;
+  const int64_t rows = width == 0 ? 0 : gradient.count;
+  LOSSD_ASSIGN_OR_RETURN(BufferPtr squares, device.ReserveAndAllocate(rows * kFloat));
+  const kernels::RowLoss measure = {.formula = kernels::RowFormula::kSquaredLength,
+                                    .inputs = {{gradient.floats()}},
+                                    .rows = rows,
+                                    .width = width,
+                                    .losses = ElementsOf<float>(squares)};
+  LOSSD_RETURN_IF_ERROR(Run({measure}, device, stream));
+  return squares;
+}
+
+Result<float> Norm(const std::vector<BufferPtr>& squares, Device& device, Stream& stream) {
+  BufferPtr all = squares[0];
+  if (squares.size() > 1) {
+    const TensorMemory pieces = {squares, /*is_sharded=*/true};
+    LOSSD_ASSIGN_OR_RETURN(all, device.ReserveAndAllocate(pieces.size()));
+    LOSSD_RETURN_IF_ERROR(pieces.CopyTo(*all, 0));
+  }
+  const int64_t count = all->size() / kFloat;
   const int64_t tiles = kernels::CeilDiv(count, kernels::kTile);
-  LOSSD_ASSIGN_OR_RETURN(const BufferPtr sums, device.ReserveAndAllocate((1 + tiles) * kFloat));
+  LOSSD_ASSIGN_OR_RETURN(const BufferPtr sums, device.ReserveAndAllocate((2 + tiles) * kFloat));
   auto* const total = ElementsOf<float>(sums);
-  LOSSD_RETURN_IF_ERROR(
-      Run({kernels::SumTiles{{gradient.floats()}, count, total + 1, /*squares=*/true},
-           kernels::SumTree{total + 1, tiles, total}},
-          device, stream));
-  LOSSD_ASSIGN_OR_RETURN(const float squares, ReadFirst<float>(sums));
-  return kernels::Sqrt(squares);
+  LOSSD_ASSIGN_OR_RETURN(const int64_t word,
+                         Run({kernels::Fill{total, 2, kFloat, 0},
+                              kernels::SumTiles{{all->address()}, count, total + 2},
+                              kernels::SumTree{total + 2, tiles, total}},
+                             device, stream, sums));
+  return kernels::Sqrt(kernels::FromBits(static_cast<uint32_t>(word)));
 }
 
 }  // namespace lossd::server

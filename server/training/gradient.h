@@ -1,25 +1,15 @@
-// The gradient of a resident. These functions run in a task on `device`, and wait for their
-// kernels.
+// The gradient of a resident, shard by shard. These functions run in a task on `device`.
 
 #ifndef LOSSD_SERVER_TRAINING_GRADIENT_H_
 #define LOSSD_SERVER_TRAINING_GRADIENT_H_
 
 #include <map>
 
-#include "server/devices/device.h"
+#include "server/runtime/tensor_memory.h"
 
 namespace lossd::server {
 
-// A tensor as the kernels see it.
-struct Rows {
-  int64_t count;
-  int64_t width;
-};
-
-// A vector is one row.
-Rows RowsOf(const Shape& shape);
-
-// In float32: of a whole tensor, or of some of its rows. It never changes once it is shared, so a
+// In float32: of a whole shard, or of some of its rows. It never changes once it is shared, so a
 // failed request cannot leave half of its part in one.
 struct Gradient {
   const float* floats() const { return reinterpret_cast<const float*>(values->address()); }
@@ -27,30 +17,41 @@ struct Gradient {
   const int64_t* row_numbers() const;
 
   BufferPtr values;
-  BufferPtr rows;  // If it is sparse: `count`, then that many rows, in ascending order.
+  BufferPtr
+      rows;  // If it is sparse: `count`, then that many rows of the shard, in ascending order.
   int64_t count = 0;
+  SharedBytes parked;  // In place of dense `values`; see parking.h.
 };
 
-// What a rank's calls have given one parameter, to be added in order.
-using Terms = std::vector<Gradient>;
+struct ShardTerms {
+  RowRange rows;
+  std::vector<Gradient> terms;  // To be added in order.
+};
+
+// What a rank's calls have given one parameter, cut as that was at the last of them.
+using Terms = std::vector<ShardTerms>;
 
 // By their parameters' incarnations.
 using Gradients = std::map<std::string, Terms>;
 
 std::vector<BufferPtr> BuffersOf(const Gradients& gradients);
 
-// From what a call wrote. `rows` may be null.
-Result<Gradient> MakeGradient(BufferPtr values, BufferPtr rows, const Shape& shape);
+// The terms of a shard. They are copied to `device` if they were cut in another way.
+Result<std::vector<Gradient>> TermsOfRows(const Terms& all, RowRange rows, int64_t width,
+                                          Device& device);
 
-// Adds `parts` in order. The sum is sparse if they all are. They may be on any device.
-Result<Gradient> Sum(std::vector<Gradient> parts, const Shape& shape, Device& device,
-                     Stream& stream);
+// Adds `parts` in order. The sum is sparse if they all are. They may be on any device, or parked.
+Result<Gradient> Sum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream);
 
 // `latest` is not yet shared, and may be overwritten. Sparse terms are summed only once the later
 // ones are as large as the first, so that the cost follows the call and not the gradient so far.
-Status AddTerm(Terms& terms, Gradient latest, const Shape& shape, Stream& stream);
+Status AddTerm(std::vector<Gradient>& terms, Gradient latest, Rows shard, Stream& stream);
 
-Result<float> Norm(const Gradient& gradient, const Shape& shape, Stream& stream);
+// A float for each of its rows: the sum of its squares.
+Result<BufferPtr> RowSquares(const Gradient& gradient, int64_t width, Stream& stream);
+
+// From each shard's RowSquares.
+Result<float> Norm(const std::vector<BufferPtr>& squares, Device& device, Stream& stream);
 
 }  // namespace lossd::server
 

@@ -64,6 +64,7 @@ class Group {
 
   const Optimizer& optimizer() const { return optimizer_; }
   int64_t steps() const { return steps_; }
+  int ranks() const { return static_cast<int>(ranks_.size()); }
   // Names, by incarnation.
   const std::map<std::string, std::string>& parameters() const { return parameters_; }
   bool in_round() const { return in_round_; }

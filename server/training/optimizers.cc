@@ -22,22 +22,28 @@ bool IsUsed(const Optimizer::State& state, const BoundOptions& settings) {
          (state.unless_zero.empty() || settings.Number(state.unless_zero) != 0);
 }
 
-Status AddMissingState(const Optimizer& optimizer, const BoundOptions& settings,
-                       StoredTensor& parameter, Stream& stream) {
+// Returns each shard's kernels that fill it.
+Result<std::vector<std::vector<Kernel>>> AddMissingState(const Optimizer& optimizer,
+                                                         const BoundOptions& settings,
+                                                         StoredTensor& parameter) {
   const Optimizer::State master = {.name = parameter.info.dtype == DType::kFloat32 ? "" : kMaster};
-  std::vector<Kernel> fills;
+  std::vector<std::vector<Kernel>> fills(parameter.values.buffers.size());
   for (const Optimizer::State* state : {&optimizer.first, &optimizer.second, &master}) {
     if (!IsUsed(*state, settings) || parameter.optimizer.tensors.contains(state->name)) continue;
     const Shape shape = *optimizer.StateShape(parameter.info, state->name);
-    LOSSD_ASSIGN_OR_RETURN(BufferPtr buffer, parameter.replicas[0]->device->AllocateToStay(
-                                                 ByteCount(DType::kFloat32, shape)));
+    LOSSD_ASSIGN_OR_RETURN(
+        TensorMemory memory,
+        TensorMemory::AllocateToStay(parameter.values.layout(), DType::kFloat32, shape));
     const double initial = state->initial.empty() ? 0 : settings.Number(state->initial);
-    fills.emplace_back(kernels::Fill{buffer->address(), ElementCount(shape), sizeof(float),
-                                     kernels::ToBits(static_cast<float>(initial))});
-    parameter.optimizer.tensors[state->name] = {shape, std::move(buffer)};
+    for (size_t shard = 0; shard < fills.size(); ++shard) {
+      const Buffer& buffer = *memory.buffers[shard];
+      fills[shard].emplace_back(kernels::Fill{buffer.address(),
+                                              buffer.size() / int64_t{sizeof(float)}, sizeof(float),
+                                              kernels::ToBits(static_cast<float>(initial))});
+    }
+    parameter.optimizer.tensors[state->name] = {shape, std::move(memory)};
   }
-  for (const Kernel& fill : fills) stream.Launch(fill, {});
-  return Ok{};
+  return fills;
 }
 
 }  // namespace
@@ -61,34 +67,44 @@ Result<Shape> Optimizer::StateShape(const Resident& parameter, const std::string
   return is_rowwise && parameter.shape.size() > 1 ? Shape{parameter.shape[0]} : parameter.shape;
 }
 
-Result<Kernel> Optimizer::PrepareStep(StoredTensor& parameter, const BoundOptions& settings,
-                                      const Gradient& sum, int ranks, Stream& stream) const {
+Result<std::vector<std::vector<Kernel>>> Optimizer::PrepareStep(StoredTensor& parameter,
+                                                                const BoundOptions& settings,
+                                                                const std::vector<Gradient>& sums,
+                                                                int ranks) const {
   const auto& tensors = parameter.optimizer.tensors;
   const bool first_is_new = !tensors.contains(first.name);
-  LOSSD_RETURN_IF_ERROR(AddMissingState(*this, settings, parameter, stream));
+  LOSSD_ASSIGN_OR_RETURN(std::vector<std::vector<Kernel>> kernels,
+                         AddMissingState(*this, settings, parameter));
   kernels::UpdateRates rates = {.scale = static_cast<float>((settings.Flag("maximize") ? -1 : 1) *
                                                             settings.Number("scale") / ranks),
                                 .weight_decay = static_cast<float>(settings.Number("weight_decay")),
                                 .rate = static_cast<float>(settings.Number("lr"))};
   set_rates(settings, {++parameter.optimizer.steps, first_is_new}, rates);
-  const auto state = [&](const std::string& wanted) {
-    const auto found = tensors.find(wanted);
-    return found == tensors.end() ? nullptr
-                                  : reinterpret_cast<float*>(found->second.buffer->address());
-  };
-  Rows rows = {sum.count, RowsOf(parameter.info.shape).width};
-  // Each element of a vector has its own sum.
-  if (second.is_rowwise && parameter.info.shape.size() < 2) std::swap(rows.count, rows.width);
-  return Kernel(kernels::Update{.rule = rule,
-                                .rates = rates,
-                                .gradient = sum.floats(),
-                                .rows = sum.row_numbers(),
-                                .count = rows.count,
-                                .width = rows.width,
-                                .weights = {parameter.replicas[0]->address(), parameter.info.dtype},
-                                .master = state(kMaster),
-                                .first = IsUsed(first, settings) ? state(first.name) : nullptr,
-                                .second = state(second.name)});
+  for (size_t shard = 0; shard < sums.size(); ++shard) {
+    const auto state = [&](const std::string& wanted) {
+      const auto found = tensors.find(wanted);
+      return found == tensors.end()
+                 ? nullptr
+                 : reinterpret_cast<float*>(found->second.memory.buffers[shard]->address());
+    };
+    const Gradient& sum = sums[shard];
+    Rows rows = {sum.count, RowsOf(parameter.info.shape).width};
+    // A vector is quicker as one row, unless each row has its own state.
+    if (rows.width == 1 && sum.rows == nullptr && !second.is_rowwise)
+      std::swap(rows.count, rows.width);
+    kernels[shard].emplace_back(kernels::Update{
+        .rule = rule,
+        .rates = rates,
+        .gradient = sum.floats(),
+        .rows = sum.row_numbers(),
+        .count = rows.count,
+        .width = rows.width,
+        .weights = {parameter.values.buffers[shard]->address(), parameter.info.dtype},
+        .master = state(kMaster),
+        .first = IsUsed(first, settings) ? state(first.name) : nullptr,
+        .second = state(second.name)});
+  }
+  return kernels;
 }
 
 }  // namespace lossd::server

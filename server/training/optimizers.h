@@ -16,10 +16,12 @@ struct Optimizer {
   // The shape of one of a parameter's float32 state tensors. An unknown `state` is an error.
   Result<Shape> StateShape(const Resident& parameter, const std::string& state) const;
 
-  // Gives the kernel of a step by `sum`, the total of `ranks` gradients. It counts the step in
-  // `parameter`, a copy, and adds the state that it lacks. The caller must finish the stream.
-  Result<Kernel> PrepareStep(StoredTensor& parameter, const BoundOptions& settings,
-                             const Gradient& sum, int ranks, Stream& stream) const;
+  // Gives each shard the kernels of a step by its sum, the total of `ranks` gradients. It counts
+  // the step in `parameter`, a copy, and allocates the state that it lacks, which the kernels fill.
+  Result<std::vector<std::vector<Kernel>>> PrepareStep(StoredTensor& parameter,
+                                                       const BoundOptions& settings,
+                                                       const std::vector<Gradient>& sums,
+                                                       int ranks) const;
 
   // One of the rule's two tensors of state.
   struct State {

@@ -11,23 +11,60 @@
 namespace lossd::server {
 namespace {
 
-// A parameter that has a gradient. Only its device's tasks write to it.
+// A parameter that has a gradient. Each vector has an entry for each shard, which only that shard's
+// tasks write.
 struct Work {
+  Work(Round::Parameter& of, StoredTensor stored)
+      : parameter(&of),
+        tensor(std::move(stored)),
+        ranges(tensor.values.layout().Ranges(RowsOf(tensor.info.shape).count)),
+        sums(ranges.size()),
+        squares(ranges.size()),
+        statuses(ranges.size(), Ok{}) {}
+
+  Device& device(size_t shard) const { return *tensor.values.buffers[shard]->device; }
+  int64_t width() const { return RowsOf(tensor.info.shape).width; }
+
   Round::Parameter* parameter;
   StoredTensor tensor;
+  std::vector<RowRange> ranges;
+  std::vector<Gradient> sums;
+  std::vector<BufferPtr> squares;
+  std::vector<std::vector<Kernel>> updates;
+  std::vector<Status> statuses;
   float norm = 0;
-  Kernel update;
-  Status status = Ok{};
 };
 
-Result<Gradient> SumOfRanks(const Work& work, Stream& stream) {
-  const Shape& shape = work.tensor.info.shape;
-  Device& device = *work.tensor.replicas[0]->device;
+Status SumRanks(Work& work, size_t shard, Stream& stream) {
+  const Rows rows = {work.ranges[shard].count, work.width()};
+  Device& device = work.device(shard);
   std::vector<Gradient> by_rank;
-  for (const Terms& terms : work.parameter->parts) {
-    LOSSD_ASSIGN_OR_RETURN(by_rank.emplace_back(), Sum(terms, shape, device, stream));
+  for (const Terms& all : work.parameter->parts) {
+    LOSSD_ASSIGN_OR_RETURN(std::vector<Gradient> terms,
+                           TermsOfRows(all, work.ranges[shard], rows.width, device));
+    // One that is parked stays so until it is added.
+    LOSSD_ASSIGN_OR_RETURN(
+        by_rank.emplace_back(),
+        terms.size() == 1 ? terms[0] : Sum(std::move(terms), rows, device, stream));
   }
-  return Sum(std::move(by_rank), shape, device, stream);
+  LOSSD_ASSIGN_OR_RETURN(work.sums[shard], Sum(std::move(by_rank), rows, device, stream));
+  return Ok{};
+}
+
+Status SumAndSquare(Work& work, size_t shard, Stream& stream) {
+  LOSSD_RETURN_IF_ERROR(SumRanks(work, shard, stream));
+  LOSSD_ASSIGN_OR_RETURN(work.squares[shard], RowSquares(work.sums[shard], work.width(), stream));
+  return Ok{};
+}
+
+Status FindNorm(Work& work, size_t shard, Stream& stream) {
+  LOSSD_ASSIGN_OR_RETURN(work.norm, Norm(work.squares, work.device(shard), stream));
+  return Ok{};
+}
+
+Status UpdateShard(Work& work, size_t shard, Stream& stream) {
+  for (const Kernel& kernel : work.updates[shard]) stream.Launch(kernel, {});
+  return stream.Finish();
 }
 
 class Runner : public std::enable_shared_from_this<Runner> {
@@ -49,54 +86,49 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Action = Status (Runner::*)(Work&, Stream&) const;
+  using Action = Status (*)(Work&, size_t shard, Stream&);
 
   void Gather() {
     for (Round::Parameter& parameter : round_.parameters) {
       const Result<StoredPtr> stored = store_.Find(parameter.ref);
       if (!stored.ok()) return Finish(stored.error());
       if ((*stored)->info.group != round_.group) parameter.parts.clear();
-      if (!parameter.parts.empty()) works_.push_back({&parameter, **stored});
+      if (!parameter.parts.empty()) works_.emplace_back(parameter, **stored);
     }
-    OnDevices(&Runner::Prepare, &Runner::AfterPreparing);
+    OnShards(round_.step ? SumRanks : SumAndSquare, &Runner::AfterSumming);
   }
 
-  Status Prepare(Work& work, Stream& stream) const {
-    const Resident& info = work.tensor.info;
-    const auto blaming = [&](MemoryPart part, auto result) -> decltype(result) {
-      if (result.ok()) return result;
-      return ForPart(std::move(result).error(), part, DescribeResident(info.name, info.origin));
-    };
-    LOSSD_ASSIGN_OR_RETURN(const Gradient sum,
-                           blaming(MemoryPart::kGradient, SumOfRanks(work, stream)));
-    work.parameter->parts = {{sum}};
-    if (!round_.step) {
-      LOSSD_ASSIGN_OR_RETURN(work.norm,
-                             blaming(MemoryPart::kGradient, Norm(sum, info.shape, stream)));
-      return Ok{};
-    }
-    LOSSD_ASSIGN_OR_RETURN(
-        work.update, blaming(MemoryPart::kState,
-                             round_.optimizer->PrepareStep(work.tensor, round_.step->at(info.name),
-                                                           sum, round_.ranks, stream)));
-    return stream.Finish();
-  }
-
-  void AfterPreparing() {
+  void AfterSumming() {
     if (const Status status = FirstFailure(); !status.ok()) return Finish(status.error());
+    for (const Work& work : works_) {
+      Terms sum;
+      for (const RowRange& rows : work.ranges) sum.push_back({rows, {work.sums[sum.size()]}});
+      work.parameter->parts = {std::move(sum)};
+    }
     if (std::ranges::all_of(round_.waiters, &Cancellation::IsCancelled))
       return Finish(round_.waiters[0].Check().error());
-    if (round_.step) return OnDevices(&Runner::Update, &Runner::AfterUpdating);
+    if (!round_.step) return OnShards(FindNorm, &Runner::AfterNorms, /*most_shards=*/1);
+    if (const Status status = PrepareUpdates(); !status.ok()) return Finish(status.error());
+    OnShards(UpdateShard, &Runner::AfterUpdating);
+  }
+
+  void AfterNorms() {
+    if (const Status status = FirstFailure(); !status.ok()) return Finish(status.error());
     Outcome outcome;
     for (const Work& work : works_)
       outcome.norms[work.tensor.info.name] = work.norm / static_cast<float>(round_.ranks);
     Finish(outcome);
   }
 
-  Status Update(Work& work,
-                Stream& stream) const {  // NOLINT(readability-convert-member-functions-to-static)
-    stream.Launch(work.update, {});
-    return stream.Finish();
+  Status PrepareUpdates() {
+    const ActingFor acting(claimant_);
+    for (Work& work : works_) {
+      auto updates = round_.optimizer->PrepareStep(
+          work.tensor, round_.step->at(work.tensor.info.name), work.sums, round_.ranks);
+      if (!updates.ok()) return Explain(work, updates.error(), MemoryPart::kState);
+      work.updates = *std::move(updates);
+    }
+    return Ok{};
   }
 
   // A parameter that has been deleted meanwhile needs no change.
@@ -114,41 +146,50 @@ class Runner : public std::enable_shared_from_this<Runner> {
     Finish(status.ok() ? Result<Outcome>(Outcome{}) : status.error());
   }
 
-  void OnDevices(Action action, void (Runner::*next)()) {
+  void OnShards(Action action, void (Runner::*next)(), size_t most_shards = SIZE_MAX) {
     Phase phase;
     for (Work& work : works_) {
-      Device& device = *work.tensor.replicas[0]->device;
-      ready_[&device] = Clock::now();
-      phase.Add(device, [this, action, &work](const DeviceTurn& turn) {
-        Perform(action, work, *turn);
-        return TaskState::kDone;
-      });
+      for (size_t shard = 0; shard < std::min(most_shards, work.ranges.size()); ++shard) {
+        ready_[&work.device(shard)] = Clock::now();
+        phase.Add(work.device(shard), [this, action, &work, shard](const DeviceTurn& turn) {
+          Perform(action, work, shard, *turn);
+          return TaskState::kDone;
+        });
+      }
     }
     std::move(phase).Run({}, std::bind_front(next, shared_from_this()));
   }
 
   // The wait behind the round's own work on the device is not queue time.
-  void Perform(Action action, Work& work, Stream& stream) {
+  void Perform(Action action, Work& work, size_t shard, Stream& stream) {
     const ActingFor acting(claimant_);
-    const Device& device = *work.tensor.replicas[0]->device;
-    Clock::time_point& ready = ready_.at(&device);
+    Clock::time_point& ready = ready_.at(&work.device(shard));
     const Clock::time_point started = Clock::now();
-    work.status = (this->*action)(work, stream);
+    work.statuses[shard] = action(work, shard, stream);
     const Seconds queued = started - std::exchange(ready, Clock::now());
-    times_.Add(device, queued, ready - started);
+    times_.Add(work.device(shard), queued, ready - started);
   }
 
   Status FirstFailure() const {
     for (const Work& work : works_) {
-      if (work.status.ok()) continue;
-      Violation violation = work.status.error().violations[0];
-      violation.arguments = {work.tensor.info.name};
-      if (violation.reason != reason::kDeviceFailed) return violation;
-      violation.message = absl::StrCat(round_.step ? "the step of " : "the gradient of ",
-                                       Quote(work.tensor.info.name), ": ", violation.message);
-      return violation;
+      for (const Status& status : work.statuses) {
+        if (!status.ok()) return Explain(work, status.error(), MemoryPart::kGradient);
+      }
     }
     return Ok{};
+  }
+
+  Violation Explain(const Work& work, const Error& error, MemoryPart part) const {
+    const Resident& info = work.tensor.info;
+    const Status whole = work.tensor.CheckWhole(info.name);
+    Violation violation =
+        ForPart(whole.ok() ? error : whole.error(), part, DescribeResident(info.name, info.origin))
+            .violations[0];
+    violation.arguments = {info.name};
+    if (violation.reason != reason::kDeviceFailed) return violation;
+    violation.message = absl::StrCat(round_.step ? "the step of " : "the gradient of ",
+                                     Quote(info.name), ": ", violation.message);
+    return violation;
   }
 
   // Frees what it holds before any rank hears back.

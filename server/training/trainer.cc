@@ -118,9 +118,9 @@ Status CheckTrainable(const Resident& resident) {
         absl::StrCat("is ", std::string(DTypeName(resident.dtype)), ", which cannot be trained"),
         "use float32, bfloat16 or float16.");
   }
-  if (resident.devices.size() == 1) return Ok{};
+  if (resident.devices.size() == 1 || !resident.shards.empty()) return Ok{};
   return BadParameter(reason::kDeviceMismatch, resident, "is replicated, so cannot be trained",
-                      "move it to one device.");
+                      "move it to one device, or shard it.");
 }
 
 Trainer::Trainer(Store& store, DeviceTimes& times) : store_(store), times_(times) {
@@ -242,6 +242,12 @@ Result<Gradients> Trainer::GradientsOf(const Ticket& ticket) {
   const Lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(const Group* const group, Find(ticket.group));
   return group->GradientsOf(ticket);
+}
+
+bool Trainer::HasSeveralRanks(const std::string& group) {
+  const Lock lock(mutex_);
+  const Result<Group*> found = Find(group);
+  return found.ok() && (*found)->ranks() > 1;
 }
 
 Status Trainer::SetGradients(const Ticket& ticket, Gradients gradients) {

@@ -66,6 +66,7 @@ class Trainer {
 
   // A backward request adds to a copy of its rank's gradients, and sets them if it succeeds whole.
   Result<Gradients> GradientsOf(const Ticket& ticket);
+  bool HasSeveralRanks(const std::string& group);
   Status SetGradients(const Ticket& ticket, Gradients gradients);
   // With no names, of every parameter.
   Status ZeroGrad(const Ticket& ticket, const std::vector<std::string>& names);

@@ -149,6 +149,96 @@ TEST_F(OnSimulatedGpus, ACopyThatAPeerLosesIsMadeAgainThroughTheHost) {
   EXPECT_TRUE(engine->Read("t") == BytesOf(tensor));
 }
 
+TEST_F(OnSimulatedGpus, ALostCopyIsNoticedInABlockThatHasItsEndsAlready) {
+  const InlineTensor tensor = Noise(10'000);
+  std::string stale = BytesOf(tensor);
+  ++stale[stale.size() / 2];
+  ASSERT_TRUE(engine->Put({"from"}, tensor, {"cuda:0"}).ok());
+  ASSERT_TRUE(
+      engine->Put({"to"}, {tensor.dtype, tensor.shape, std::as_bytes(std::span(stale))}, {"cuda:1"})
+          .ok());
+  const auto buffer_of = [&](const char* name) {
+    return (*engine->store().Find({name}))->values.buffers[0];
+  };
+  Inject("lost_peer_copies.1");
+  ASSERT_EQ(Blame(engine->device("cuda:1").Copy({buffer_of("from")}, *buffer_of("to"), 0)), "ok");
+  EXPECT_TRUE(engine->Read("to") == BytesOf(tensor));
+}
+
+// In the letters of docs/sharding.md. The 11 blocks are cut at 2, 5 and 8.
+class Crossing : public OnSimulatedGpus {
+ protected:
+  static constexpr int64_t kN = 4;
+  static constexpr int64_t kBlocks = 11;
+  static constexpr int64_t kH = 3;
+
+  void SetUp() override {
+    OnSimulatedGpus::SetUp();
+    if (IsSkipped()) return;
+    Inject("all_peers.0");
+    ASSERT_EQ(Blame(engine->Create(
+                  {{"w"}, {.sharded = true}, DType::kFloat32, {kBlocks * kernels::kBlock, kH}})),
+              "ok");
+    ticket = *engine->Join({"w"}, "adamw");
+    Crossed();
+  }
+
+  static int64_t Crossed() { return gpusim::FindControl()->take_traffic().peer_bytes; }
+
+  int64_t CrossedBy(Call call, const std::string& trained = "") {
+    call.device = "cuda:0";
+    ComputeRequest request = {.calls = {call}};
+    if (!trained.empty()) {
+      request.calls[0].accumulate = {trained};
+      request.calls[0].gradients_only = true;
+      ++ticket.sequence;
+      request.ticket = ticket;
+    }
+    EXPECT_EQ(Blame(engine->Compute(request)), "ok");
+    return Crossed();
+  }
+
+  int64_t CrossedByRound(const std::optional<Hyperparameters>& step) {
+    EXPECT_EQ(Blame(engine->Arrive(ticket, step)), "ok");
+    return Crossed();
+  }
+
+  Ticket ticket;
+};
+
+TEST_F(Crossing, AHeadsBytesAreTheManuals) {
+  constexpr int64_t kR = 5;
+  constexpr int64_t kBlocksAway = 9;
+  constexpr int64_t kRootsAway = 6;  // 2-3, 4; 5, 6-7; 8-9, 10.
+  Call call = {.op = "linear_cross_entropy",
+               .arguments = {{"input", arena.Zeros(DType::kFloat32, {kR, kH})},
+                             {"linear_weight", ResidentRef{"w"}},
+                             {"target", arena.Zeros(DType::kInt64, {kR})}}};
+  EXPECT_EQ(CrossedBy(call), (kN - 1) * kR * (4 * kH + 8) + 24 * kR * kBlocksAway);
+  call.arguments.push_back({"normalizers", arena.Floats({kR, 3}, std::vector<float>(3 * kR, 1))});
+  call.wrt = {"input"};
+  EXPECT_EQ(CrossedBy(call, "linear_weight"),
+            (kN - 1) * (kR * (4 * kH + 20) + 4) + 4 * kR * kH * kRootsAway);
+  EXPECT_EQ(CrossedByRound(std::nullopt), 4 * kBlocksAway * kernels::kBlock);
+  EXPECT_EQ(CrossedByRound(Hyperparameters()), 0);
+}
+
+TEST_F(Crossing, ATablesBytesAreTheManuals) {
+  constexpr int64_t kR = 2;
+  constexpr int64_t kIds = 8;
+  constexpr int64_t kIdsAway = 6;
+  constexpr int64_t kDistinctAway = 4;
+  const Call call = {
+      .op = "embedding_bag",
+      .arguments = {
+          {"input", arena.Indices({kR, 4}, {0, 9000, 9000, 30'000, 1, 40'000, 40'000, 40'001})},
+          {"weight", ResidentRef{"w"}}}};
+  EXPECT_EQ(CrossedBy(call), kDistinctAway * (4 * kH + 8));
+  EXPECT_EQ(CrossedBy(call, "weight"), (kN - 1) * (16 * kIds + kR * (4 * kH + 4)) + 8 * kIdsAway);
+  EXPECT_EQ(CrossedByRound(std::nullopt), 4 * kDistinctAway);
+  EXPECT_EQ(CrossedByRound(Hyperparameters()), 0);
+}
+
 TEST_F(OnSimulatedGpus, MemoryThatThePoolHoldsIsGivenUpForARequestThatNeedsIt) {
   Inject("fragmented.0");
   EXPECT_EQ(Blame(engine->Compute(Loss("cuda:0"))), "ok");

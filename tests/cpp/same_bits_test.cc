@@ -53,7 +53,7 @@ const std::map<std::string, uint64_t>& PinnedDigests() {
       {"embedding", 0x39c4c821b0d58183},
       {"embedding_bag", 0xc067b15dcb4f7d0f},
       {"lengths_to_offsets", 0x2d065a4e3f004b8d},
-      {"linear", 0xfbd096ce459379d5},
+      {"linear", 0xa18076257c4e16c8},
       {"nll_loss", 0x3955e7f08cf93909},
       {"binary_cross_entropy_with_logits", 0x41be816480515f6d},
       {"mse_loss", 0x468024f46affd848},
@@ -62,7 +62,7 @@ const std::map<std::string, uint64_t>& PinnedDigests() {
       {"triplet_margin_loss", 0xe18d4b6f9dd5a93a},
       {"batch_hard_triplet_loss", 0xa362137488e97b54},
       {"linear_cross_entropy", 0xd2a876f5e3ce53c},
-      {"linear_kl_div", 0xeb3baab45fb119d3},
+      {"linear_kl_div", 0x935dd64276d1db9b},
       {"create", 0xb461d5157592b720},
   };
   return *kDigests;

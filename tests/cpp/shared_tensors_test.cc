@@ -17,7 +17,9 @@ TEST(SharedTensors, OnlyAlignedFloatsOnACpuAreUsedWhereTheyLie) {
     CheckedArgument argument = {{"x", dtype, {1}}};
     argument.tensor = {
         dtype, {1}, ByteSpan(memory->bytes).subspan(offset, ElementSize(dtype)), false, memory};
-    return InPlace({.device = &device}, argument) != nullptr;
+    AdmittedCall call;
+    call.sites = {&device};
+    return InPlace(call, argument) != nullptr;
   };
   const std::unique_ptr<Device> cpu = MakeCpuDevice("cpu:0", {});
   OpaqueDevice accelerator("cpu:1", {});

@@ -105,6 +105,29 @@ TEST_F(Training, AStepAfterAdmissionIsSeenWholeOrMakesAPinnedCallStale) {
   EXPECT_EQ(Blame(TestEngine::Start(std::move(stale)).get()), "STALE_VERSION weight");
 }
 
+TEST(Waits, ATablesStepWaitsForItsDeviceAtMostFourTimes) {
+  Arena arena;
+  TestEngine engine(OpaqueDevices());
+  ASSERT_EQ(Blame(engine.Create({{"table"}, {}, DType::kFloat32, {1000, 8}})), "ok");
+  Ticket ticket = *engine.Join({"table"}, "rowwise_adagrad");
+  const Call forward = {.op = "embedding_bag",
+                        .arguments = {{"input", arena.Indices({3}, {5, 1, 5})},
+                                      {"offsets", arena.Indices({2}, {0, 2})},
+                                      {"weight", ResidentRef{"table"}}}};
+  Call backward = forward;
+  backward.accumulate = {"weight"};
+  backward.gradients_only = true;
+  for (; ticket.step < 2; ++ticket.step) {
+    engine.opaque("cpu").waits = 0;
+    // The download of the bags counts too.
+    EXPECT_EQ(engine.Compute(forward)->Floats("output")[0] < 0, ticket.step > 0);
+    ++ticket.sequence;
+    ASSERT_EQ(Blame(engine.Compute({.calls = {backward}, .ticket = ticket})), "ok");
+    ASSERT_EQ(Blame(engine.Arrive(ticket, Hyperparameters())), "ok");
+    EXPECT_LE(engine.opaque("cpu").waits, 4);
+  }
+}
+
 TEST_F(Training, HalfAStepIsNeitherServedNorSaved) {
   const std::string folder = testing::TempDir() + "lossd-half-step-" + std::to_string(getpid());
   const auto data_dir = *DataDir::Open(folder);

@@ -90,7 +90,9 @@ void EnqueueCopy(CUstream_st& stream, End to, End from, size_t size) {
 }
 
 // Devices are joined in pairs, so that four have both kinds of neighbour.
-bool AreJoined(int a, int b) { return (a ^ b) == 1; }
+bool AreJoined(int a, int b) {
+  return (a ^ b) == 1 || (a != b && Machine::Get().device(0).Suffers("all_peers"));
+}
 
 }  // namespace
 }  // namespace gpusim

@@ -1,10 +1,13 @@
 """A table's gradient costs what its calls do, and has the bits of their sum in order."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
 import lossd
-from harness import FIRST, memory_used
+from harness import FIRST, Server, memory_used
+from shards import Draw, backward, in_parallel, state_of
 
 WIDTH = 8
 
@@ -61,3 +64,37 @@ def test_its_memory_follows_the_distinct_rows_and_not_the_ids(client, distinct):
     assert memory_used(client) - before < 1.2 * distinct * 4096 * 4 + 40_000
     counts = np.bincount(arguments["input"][0])
     assert group.barrier()["table"] == pytest.approx(64 * np.linalg.norm(counts))
+
+
+def train_eight_ranks(server):
+    """Their gradients come in a seeded order, and one rank's twice."""
+    draw = Draw(0)
+    with server.connect() as client:
+        head = client.create("head", (7 * 4096, 64), init="normal", std=0.1, device="cpu:0")
+        groups = [client.join_group([head], "sgd", rank=r, ranks=8) for r in range(8)]
+
+        def step(rank):
+            norm = groups[rank].barrier()["head"]
+            groups[rank].step(lr=0.1, momentum=0.9)
+            return norm
+
+        norms = []
+        for turn in range(3):
+            for rank in [*draw.random.permutation(8), 3]:
+                rows = {"input": draw.floats(4, 64), "target": draw.ids(7 * 4096, 4)}
+                loss = backward(
+                    "linear_cross_entropy", rows | {"linear_weight": head}, ["linear_weight"]
+                )
+                lookup = backward(
+                    "embedding", {"input": rows["target"], "weight": head}, ["weight"]
+                )
+                groups[rank].backward([loss, lookup] if turn == 1 else [loss])
+            norms += in_parallel(step, 8)
+        return norms, state_of(head)
+
+
+@pytest.mark.once
+def test_ranks_whose_gradients_do_not_all_fit_train_with_the_same_bits():
+    with Server() as roomy, Server("--memory_limit=40MiB", stderr=subprocess.PIPE) as small:
+        assert train_eight_ranks(small) == train_eight_ranks(roomy)
+    assert "no room for every rank's gradient of 'head'" in small.log

@@ -65,12 +65,18 @@ class OpaqueDevice::LateStream final : public Stream {
     pending_.emplace_back(kernel, scratch);
   }
 
+  void ReadWord(const int64_t* from, int64_t& to) override { reads_.emplace_back(from, &to); }
+
   Status Finish() override {
     const auto kernels = std::exchange(pending_, {});
+    const auto reads = std::exchange(reads_, {});
+    if (kernels.empty() && reads.empty()) return Ok{};
+    ++device_.waits;
     device_.before_kernels();
     if (device_.fail_kernels) return Injected();
     device_.pages_->WhileOpen([&] {
       for (const auto& [kernel, scratch] : kernels) cpu_.Launch(kernel, scratch);
+      for (const auto& [from, to] : reads) *to = *from;
     });
     return Ok{};
   }
@@ -79,6 +85,7 @@ class OpaqueDevice::LateStream final : public Stream {
   OpaqueDevice& device_;
   Stream& cpu_;
   std::vector<std::pair<Kernel, Scratch>> pending_;
+  std::vector<std::pair<const int64_t*, int64_t*>> reads_;
 };
 
 OpaqueDevice::OpaqueDevice(std::string name, const CpuOptions& options)
@@ -93,6 +100,7 @@ Status OpaqueDevice::Upload(ByteSpan bytes, const Buffer& to, int64_t offset) {
 }
 
 Result<SharedBytes> OpaqueDevice::Download(const BufferPtr& from, int64_t offset, int64_t size) {
+  ++waits;
   auto copy = std::make_shared<std::vector<std::byte>>(size);
   pages_->WhileOpen([&] { std::copy_n(from->address() + offset, size, copy->begin()); });
   return SharedBytes{*copy, copy};

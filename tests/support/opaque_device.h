@@ -30,6 +30,7 @@ class OpaqueDevice final : public Device {
   std::atomic<bool> fail_kernels = false;
   std::atomic<bool> fail_uploads = false;
   std::atomic<bool> fail_allocations = false;
+  std::atomic<int> waits = 0;                    // For kernels, or for a download.
   std::function<void()> before_kernels = [] {};  // Set it while the device is idle.
 
  private:

@@ -10,8 +10,8 @@
 namespace lossd::server {
 namespace {
 
-std::string Download(const BufferPtr& buffer) {
-  const SharedBytes data = *buffer->device->Download(buffer, 0, buffer->size());
+std::string Download(const TensorMemory& memory) {
+  const SharedBytes data = *memory.Download(0, memory.size());
   return {reinterpret_cast<const char*>(data.bytes.data()), data.bytes.size()};
 }
 
@@ -20,20 +20,21 @@ Result<std::vector<Answer>> ToAnswers(Result<std::vector<CallResult>> results) {
   std::vector<Answer> answers;
   for (const CallResult& result : *std::move(results)) {
     Answer answer = {.device = result.device, .copied = result.copied};
-    if (result.output) answer.bytes["output"] = Download(result.output->buffer);
+    if (result.output) answer.bytes["output"] = Download(result.output->memory);
     for (const auto& grad : result.gradients)
-      answer.bytes["grad." + grad.name] = Download(grad.buffer);
+      answer.bytes["grad." + grad.name] = Download(grad.memory);
     for (const auto& extra : result.extras)
-      answer.bytes["extra." + extra.name] = Download(extra.buffer);
+      answer.bytes["extra." + extra.name] = Download(extra.memory);
     answers.push_back(std::move(answer));
   }
   return answers;
 }
 
-Result<Resident> Await(const std::function<void(ResidentDone)>& start) {
-  std::promise<Result<Resident>> promise;
+template <class T = Resident>
+Result<T> Await(const std::type_identity_t<std::function<void(Trainer::Done<T>)>>& start) {
+  std::promise<Result<T>> promise;
   auto future = promise.get_future();
-  start([promise = std::move(promise)](Result<Resident> result) mutable {
+  start([promise = std::move(promise)](Result<T> result) mutable {
     promise.set_value(std::move(result));
   });
   return future.get();
@@ -76,13 +77,12 @@ TestEngine::TestEngine(const Pools::DeviceMaker& make_device, const std::string&
     : pools_(*Pools::Make(devices, pools, make_device)) {}
 
 std::future<Result<std::vector<Answer>>> TestEngine::Start(Computation computation,
-                                                           Cancellation cancellation) {
+                                                           const Cancellation& cancellation) {
   std::promise<Result<std::vector<Answer>>> promise;
   auto future = promise.get_future();
-  std::move(computation)
-      .Run(std::move(cancellation), [promise = std::move(promise)](auto results) mutable {
-        promise.set_value(ToAnswers(std::move(results)));
-      });
+  std::move(computation).Run(cancellation, [promise = std::move(promise)](auto results) mutable {
+    promise.set_value(ToAnswers(std::move(results)));
+  });
   return future;
 }
 
@@ -118,8 +118,20 @@ Result<Resident> TestEngine::Replicate(const std::string& name, const std::strin
       [&](ResidentDone done) { server::Replicate(engine(), {name}, pool, {}, std::move(done)); });
 }
 
+Result<Ticket> TestEngine::Join(const ResidentRef& parameter, const std::string& optimizer) {
+  return Await<Ticket>(
+      [&](auto done) { job_->trainer().Join({{parameter}, optimizer}, {}, std::move(done)); });
+}
+
+Result<Outcome> TestEngine::Arrive(Ticket& ticket, const std::optional<Hyperparameters>& step) {
+  ++ticket.sequence;
+  return Await<Outcome>(
+      [&](auto done) { job_->trainer().Arrive(ticket, step, 0, {std::move(done)}); });
+}
+
 std::string TestEngine::Read(const std::string& name, size_t replica) {
-  return Download((*store().Find({name}))->replicas.at(replica));
+  const TensorMemory values = (*store().Find({name}))->values;
+  return Download(values.is_sharded ? values : TensorMemory{{values.buffers.at(replica)}});
 }
 
 std::string Blame(const Error& error) {

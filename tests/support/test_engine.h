@@ -70,7 +70,7 @@ class TestEngine {
   }
 
   static std::future<Result<std::vector<Answer>>> Start(Computation computation,
-                                                        Cancellation cancellation = {});
+                                                        const Cancellation& cancellation = {});
   Result<std::vector<Answer>> Compute(const ComputeRequest& request);
   Result<Answer> Compute(const Call& call);
 
@@ -79,6 +79,11 @@ class TestEngine {
   Result<Resident> Create(const CreateRequest& request, const Cancellation& cancellation = {});
   Result<Resident> Move(const std::string& name, const std::string& device);
   Result<Resident> Replicate(const std::string& name, const std::string& pool);
+
+  // As the only rank. An arrival takes the ticket's next sequence number.
+  Result<Ticket> Join(const ResidentRef& parameter, const std::string& optimizer);
+  Result<Outcome> Arrive(Ticket& ticket, const std::optional<Hyperparameters>& step);
+
   std::string Read(const std::string& name, size_t replica = 0);
 
  private:

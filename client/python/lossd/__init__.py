@@ -8,7 +8,7 @@ from lossd._group import Group
 from lossd._info import DeviceInfo, OpInfo, ServerInfo
 from lossd._jobs import JobInfo, JobUsage
 from lossd._placed import Placed, on
-from lossd._resident import Resident
+from lossd._resident import Resident, Shard
 from lossd._serve import serve
 from lossd._tls import Tls
 
@@ -28,6 +28,7 @@ __all__ = [
     "Resident",
     "Result",
     "ServerInfo",
+    "Shard",
     "Tls",
     "Violation",
     "connect",

@@ -189,15 +189,19 @@ class Client:
         *,
         device: object = None,
         pool: str | None = None,
+        sharded: bool = False,
         origin: str = "",
         replace: bool = False,
     ) -> Resident:
-        """Uploads a tensor. With no name, it is freed when this client closes or dies."""
+        """Uploads a tensor. With no name, it is freed when this client closes or dies.
+
+        If it is `sharded`, or names no device and fits on none, its rows are cut over the pool.
+        """
         placed = on(device, values, origin=origin)
         array = _wire.to_array("values", placed.value)
         request = residents_pb2.PutTensorRequest(
             naming=self._naming(name, placed.origin, replace),
-            placement=self._placement(placed.device, pool),
+            placement=self._placement(placed.device, pool, sharded=sharded),
         )
         return self._resident(upload(self._transport, request, array))
 
@@ -211,18 +215,19 @@ class Client:
         seed: int = 0,
         device: object = None,
         pool: str | None = None,
+        sharded: bool = False,
         origin: str = "",
         replace: bool = False,
         **options: float | None,
     ) -> Resident:
-        """Makes a tensor on the server. A seed gives the same bits on every device.
+        """Makes a tensor on the server, placed as by `put`. A seed gives the same bits anywhere.
 
         `init` is "zeros", "ones", "constant" (value=), "uniform" (low=, high=) or "normal" (mean=,
         std=). The row `padding_idx=` is zeros.
         """
         request = residents_pb2.CreateTensorRequest(
             naming=self._naming(name, origin, replace),
-            placement=self._placement(device, pool),
+            placement=self._placement(device, pool, sharded=sharded),
             dtype=_wire.wire_type("dtype", dtype),
             shape=_sizes(shape),
             init=init,
@@ -259,9 +264,20 @@ class Client:
         """Resident.replicate, also by name."""
         return self._handle(tensor).replicate(pool)
 
+    def shard(self, tensor: str | Resident, pool: str | None = None) -> Resident:
+        """Resident.shard, also by name."""
+        return self._handle(tensor).shard(pool)
+
     def delete(self, tensor: str | Resident) -> None:
         """Resident.delete, also by name."""
-        self._handle(tensor).delete()
+        if isinstance(tensor, Resident):
+            tensor.delete()
+            return
+        # Not through `get`, which fails for a tensor that has lost a shard.
+        request = residents_pb2.DeleteTensorRequest(resident=residents_pb2.ResidentRef(name=tensor))
+        self._transport.unary(
+            "DeleteTensor", request, residents_pb2.DeleteTensorResponse, once=True
+        )
 
     def choose_device(self, device: object = None, *, pool: str | None = None) -> str:
         """The full name of the device that a new tensor would go to."""
@@ -317,11 +333,14 @@ class Client:
     def _kinds_of(self, op: str, argument: str) -> set[str]:
         return self._ops[op].arguments.get(argument, set()) if op in self._ops else set()
 
-    def _placement(self, device: object, pool: str | None) -> residents_pb2.Placement:
+    def _placement(
+        self, device: object, pool: str | None, *, sharded: bool = False
+    ) -> residents_pb2.Placement:
         return residents_pb2.Placement(
             device=device_name(device),
             default_device=device_name(self.default_device),
             pool=pool or self.pool or "",
+            sharded=sharded,
         )
 
     def _naming(self, name: str | None, origin: str, replace: bool) -> residents_pb2.Naming:

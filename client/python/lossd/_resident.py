@@ -6,7 +6,7 @@ import _thread
 import contextlib
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,12 +21,20 @@ if TYPE_CHECKING:
     from lossd._client import Client
 
 
+class Shard(NamedTuple):
+    """The rows [start, stop) of a sharded resident."""
+
+    device: str
+    start: int
+    stop: int
+
+
 class Resident:
     """A tensor on the server. Pass it as an argument in place of an array.
 
     It means this very tensor: if another takes its name, or the server restarts, using it gives
-    STATE_LOST. `version`, `revision`, `devices`, `group` and `state_bytes` (of its optimizer)
-    are as this handle last saw them.
+    STATE_LOST. `version`, `revision`, `devices`, `shards` (none unless it is sharded), `group` and
+    `state_bytes` (of its optimizer) are as this handle last saw them.
     """
 
     def __init__(self, client: Client, transport: Transport, proto: residents_pb2.Resident) -> None:
@@ -95,12 +103,11 @@ class Resident:
 
     def move(self, device: object) -> Resident:
         """Leaves it on `device` alone, which must be in the client's pool if that has one."""
-        request = residents_pb2.MoveTensorRequest(
-            resident=reference(self), device=device_name(device), pool=self._client.pool or ""
-        )
-        response = self._transport.unary("MoveTensor", request, residents_pb2.MoveTensorResponse)
-        self._see(response.resident)
-        return self
+        return self._move(device_name(device), None)
+
+    def shard(self, pool: str | None = None) -> Resident:
+        """Cuts its rows over the devices of `pool`: by default the client's, else "default"."""
+        return self._move("", pool, sharded=True)
 
     def replicate(self, pool: str | None = None) -> Resident:
         """Copies it to each device of `pool`: by default the client's, else "default"."""
@@ -118,10 +125,29 @@ class Resident:
         request = residents_pb2.DeleteTensorRequest(resident=reference(self))
         self._transport.unary("DeleteTensor", request, residents_pb2.DeleteTensorResponse)
 
+    def _move(self, device: str, pool: str | None, *, sharded: bool = False) -> Resident:
+        request = residents_pb2.MoveTensorRequest(
+            resident=reference(self),
+            device=device,
+            pool=pool or self._client.pool or "",
+            sharded=sharded,
+        )
+        response = self._transport.unary("MoveTensor", request, residents_pb2.MoveTensorResponse)
+        self._see(response.resident)
+        return self
+
+    def _beside(self) -> dict[str, Any]:
+        """The keywords with which `put` or `create` places a tensor as this one is."""
+        for pool, devices in self._client.describe().pools.items() if self.shards else ():
+            if list(devices) == self.devices:
+                return {"pool": pool, "sharded": True}
+        return {"device": self.device}
+
     def _see(self, proto: residents_pb2.Resident) -> None:
         self.version: int = proto.version
         self.revision: str = proto.revision
         self.devices: list[str] = list(proto.devices)
+        self.shards = [Shard(each.device, each.start, each.stop) for each in proto.shards]
         self.group = proto.group
         self.state_bytes: int = proto.state_bytes
 
@@ -163,7 +189,8 @@ class Resident:
         raise TypeError("A Resident cannot be pickled. Save its name, and use client.get(name).")
 
     def __repr__(self) -> str:
-        return f"Resident({self.name!r}, {self.dtype}{list(self.shape)}, on {self.devices})"
+        where = f"{'sharded over' if self.shards else 'on'} {self.devices}"
+        return f"Resident({self.name!r}, {self.dtype}{list(self.shape)}, {where})"
 
 
 def reference(resident: Resident) -> residents_pb2.ResidentRef:

@@ -24,6 +24,13 @@ struct ResidentRef {
   int64_t version = 0;      // If set, another version gives STALE_VERSION.
 };
 
+// The rows [start, stop) of a sharded resident.
+struct ResidentShard {
+  std::string device;
+  int64_t start = 0;
+  int64_t stop = 0;
+};
+
 // A tensor that stays on the server.
 struct Resident {
   // A reference to this very tensor, and not to a later one of the same name.
@@ -40,7 +47,8 @@ struct Resident {
   std::string group;
   std::string revision;
   bool read_only = false;
-  int64_t state_bytes = 0;  // Of its optimizer state.
+  int64_t state_bytes = 0;            // Of its optimizer state.
+  std::vector<ResidentShard> shards;  // None, unless it is sharded.
 };
 
 // How the server fills a new tensor.

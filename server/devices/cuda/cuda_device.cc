@@ -1,6 +1,7 @@
 #include "server/devices/cuda_device.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -17,23 +18,36 @@ class CudaStream final : public Stream {
  public:
   CudaStream(Gpu& gpu, int multiprocessors) : gpu_(gpu), multiprocessors_(multiprocessors) {}
 
-  cudaError_t Start() { return gpu_.NewStream(stream_); }
+  cudaError_t Start() {
+    LOSSD_CUDA_TRY(gpu_.NewPinned(words_, kMostWords * sizeof(int64_t)));
+    return gpu_.NewStream(stream_);
+  }
 
   void Launch(const Kernel& kernel, Scratch scratch) override {
-    if (!launches_.ok()) return;
-    launches_ = gpu_.Try("launching a kernel", [&] {
-      if (!std::exchange(busy_, true)) LOSSD_CUDA_TRY(gpu_.LeadTo(stream_));
+    Queue("launching a kernel", [&] {
       return kernels::cuda::LaunchAny(
           kernel, {stream_, multiprocessors_, scratch.data(), std::ssize(scratch)});
     });
   }
 
+  void ReadWord(const int64_t* from, int64_t& to) override {
+    if (readers_.size() == kMostWords) launches_ = Finish();
+    std::byte* const staged = words_ + readers_.size() * sizeof to;
+    Queue("reading a check", [&] {
+      return cudaMemcpyAsync(staged, from, sizeof to, cudaMemcpyDeviceToHost, stream_);
+    });
+    readers_.push_back(&to);
+  }
+
   // Waits even after a failed launch, since those before it still use their buffers.
   Status Finish() override {
-    busy_ = false;
     Status launches = std::exchange(launches_, Ok{});
+    const std::vector<int64_t*> readers = std::exchange(readers_, {});
+    if (!std::exchange(busy_, false)) return launches;
     LOSSD_RETURN_IF_ERROR(
         gpu_.Try("running a kernel", [&] { return cudaStreamSynchronize(stream_); }));
+    for (size_t i = 0; i < readers.size(); ++i)
+      std::memcpy(readers[i], words_ + i * sizeof(int64_t), sizeof(int64_t));
     return launches;
   }
 
@@ -42,9 +56,21 @@ class CudaStream final : public Stream {
   }
 
  private:
+  static constexpr size_t kMostWords = 512;
+
+  void Queue(const char* doing, absl::FunctionRef<cudaError_t()> calls) {
+    if (!launches_.ok()) return;
+    launches_ = gpu_.Try(doing, [&] {
+      if (!std::exchange(busy_, true)) LOSSD_CUDA_TRY(gpu_.LeadTo(stream_));
+      return calls();
+    });
+  }
+
   Gpu& gpu_;
   const int multiprocessors_;
   cudaStream_t stream_ = nullptr;
+  std::byte* words_ = nullptr;  // Pinned.
+  std::vector<int64_t*> readers_;
   bool busy_ = false;
   Status launches_ = Ok{};
 };
@@ -89,14 +115,14 @@ class CudaDevice final : public Device {
   }
 
   // It has ended when this returns, so that a move can drop its source.
-  Status Copy(const BufferPtr& from, const Buffer& to) override {
-    const auto* const source = dynamic_cast<const CudaDevice*>(from->device);
-    if (source != nullptr && source->gpu_->OpenTo(*gpu_)) {
-      LOSSD_RETURN_IF_ERROR(CopyFromPeer(*source->gpu_, *from, to));
-      LOSSD_ASSIGN_OR_RETURN(const bool arrived, HasEndsOf(from, to));
+  Status Copy(const BufferRange& from, const Buffer& to, int64_t offset) override {
+    if (from.size == 0) return Ok{};
+    const auto* const source = dynamic_cast<const CudaDevice*>(from.buffer->device);
+    if (source == this || (source != nullptr && source->gpu_->OpenTo(*gpu_))) {
+      LOSSD_ASSIGN_OR_RETURN(const bool arrived, CopyAndCheck(*source->gpu_, from, to, offset));
       if (arrived) return Ok{};
     }
-    LOSSD_RETURN_IF_ERROR(Device::Copy(from, to));
+    LOSSD_RETURN_IF_ERROR(Device::Copy(from, to, offset));
     return gpu_->Try("receiving a tensor",
                      [&] { return cudaStreamSynchronize(gpu_->transfers()); });
   }
@@ -118,26 +144,35 @@ class CudaDevice final : public Device {
   }
 
   // On a stream of its own, so that a long copy holds up no upload.
-  Status CopyFromPeer(Gpu& source, const Buffer& from, const Buffer& to) {
+  Status CopyFromPeer(Gpu& source, const BufferRange& from, std::byte* to) {
     constexpr char kDoing[] = "copying between GPUs";
     LOSSD_RETURN_IF_ERROR(Health());
     LOSSD_RETURN_IF_ERROR(source.Try(kDoing, [&] { return source.LeadTo(peer_copies_); }));
     return gpu_->Try(kDoing, [&] {
       LOSSD_CUDA_TRY(gpu_->LeadTo(peer_copies_));
-      LOSSD_CUDA_TRY(cudaMemcpyAsync(to.address(), from.address(), from.size(),
+      LOSSD_CUDA_TRY(cudaMemcpyAsync(to, from.buffer->address() + from.offset, from.size,
                                      cudaMemcpyDeviceToDevice, peer_copies_));
       return cudaStreamSynchronize(peer_copies_);
     });
   }
 
-  // Some drivers and bus settings lose copies between peers, and report no error.
-  Result<bool> HasEndsOf(const BufferPtr& from, const Buffer& copy) {
-    std::vector<std::byte> own(std::min<int64_t>(from->size(), 4096));
-    for (const int64_t offset : {int64_t{0}, from->size() - std::ssize(own)}) {
-      LOSSD_ASSIGN_OR_RETURN(const SharedBytes theirs,
-                             from->device->Download(from, offset, std::ssize(own)));
-      LOSSD_RETURN_IF_ERROR(gpu_->Try(
-          "checking a copy", [&] { return downloader_.Download(copy.address() + offset, own); }));
+  // Some drivers and bus settings lose copies between peers, and report no error. So the ends are
+  // compared, and are spoiled first, since a reused block may have the right ones already.
+  Result<bool> CopyAndCheck(Gpu& source, const BufferRange& from, const Buffer& to,
+                            int64_t offset) {
+    std::vector<std::byte> own(std::min<int64_t>(from.size, 256));
+    std::map<int64_t, SharedBytes> ends = {{0, {}}, {from.size - std::ssize(own), {}}};
+    for (auto& [start, theirs] : ends) {
+      LOSSD_ASSIGN_OR_RETURN(
+          theirs, from.buffer->device->Download(from.buffer, from.offset + start, std::ssize(own)));
+      std::ranges::transform(theirs.bytes, own.begin(), std::bit_not());
+      LOSSD_RETURN_IF_ERROR(Upload(own, to, offset + start));
+    }
+    LOSSD_RETURN_IF_ERROR(CopyFromPeer(source, from, to.address() + offset));
+    for (const auto& [start, theirs] : ends) {
+      const std::byte* const copied = to.address() + offset + start;
+      LOSSD_RETURN_IF_ERROR(
+          gpu_->Try("checking a copy", [&] { return downloader_.Download(copied, own); }));
       if (!std::ranges::equal(own, theirs.bytes)) return false;
     }
     return true;

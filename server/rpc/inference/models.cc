@@ -8,7 +8,8 @@
 #include "kernels/primitives.h"
 #include "proto/convert.h"
 #include "server/framework/binding.h"
-#include "server/framework/program.h"
+#include "server/framework/plan.h"
+#include "server/ops/head_plan.h"
 #include "server/ops/registry.h"
 #include "server/rpc/inference/tensors.h"
 
@@ -25,9 +26,11 @@ size_t RankOf(const ArgumentSpec& spec) {
 // With every size 1.
 std::vector<Operand> InputsOf(const Op& op) {
   std::vector<Operand> inputs;
-  for (const ArgumentSpec& spec : op.forms.front())
+  for (const ArgumentSpec& spec : op.forms.front()) {
+    if (spec.name == kNormalizers) continue;  // This protocol has no call that would use them.
     inputs.push_back(
         {spec.name, spec.is_float ? DType::kFloat32 : DType::kInt64, Shape(RankOf(spec), 1)});
+  }
   return inputs;
 }
 
@@ -38,8 +41,8 @@ Operand OutputOf(const Op& op) {
     return FindNamed(op.forms.front(), input.name)->optional;
   });
   const BoundCall call = *Bind(op, required, {}, {});
-  const Program program(call, nullptr);
-  return {"output", FindNamed(program.results(), "output")->dtype, program.output_shape()};
+  const CallPlan plan = CallPlan::Of(call, nullptr);
+  return {"output", FindNamed(plan.results, "output")->dtype, plan.output_shape};
 }
 
 Shape AnySizes(const Operand& tensor) { return Shape(tensor.shape.size(), -1); }

@@ -111,7 +111,7 @@ Status AddOutput(const std::string& name, const DeviceTensor& tensor,
   output.set_name(name);
   output.set_datatype(std::string(DatatypeOf(tensor.dtype)));
   Assign(output.mutable_shape(), tensor.shape);
-  return CopyBytes(tensor.buffer, *response.add_raw_output_contents());
+  return CopyBytes(tensor.memory, *response.add_raw_output_contents());
 }
 
 }  // namespace lossd::server

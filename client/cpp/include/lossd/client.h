@@ -104,19 +104,22 @@ class Client {
   // Independent calls in one request, which succeeds or fails whole.
   Result<std::vector<CallResult>> ComputeAll(const std::vector<Call>& calls);
 
-  // With no `device`, the tensor goes to the default device, else to the one with most room.
+  // With no `device`, the tensor goes to the default device, else to the one with most room. If it
+  // is `sharded`, or fits on none, its rows are cut over the pool's devices.
   Result<Resident> Put(const ResidentName& name, const Tensor& tensor,
-                       const std::string& device = "");
+                       const std::string& device = "", bool sharded = false);
   Result<Resident> Create(const ResidentName& name, DType dtype, const Shape& shape,
-                          const Initializer& initializer = {}, const std::string& device = "");
+                          const Initializer& initializer = {}, const std::string& device = "",
+                          bool sharded = false);
 
   // Get describes a resident; Read fetches its bytes.
   Result<Resident> Get(const ResidentRef& ref);
   Result<Tensor> Read(const ResidentRef& ref);
 
   Result<Resident> Move(const ResidentRef& ref, const std::string& device);
-  // With no `pool`, over the client's pool, else "default".
+  // With no `pool`, both go over the client's pool, else "default".
   Result<Resident> Replicate(const ResidentRef& ref, const std::string& pool = "");
+  Result<Resident> Shard(const ResidentRef& ref, const std::string& pool = "");
   Result<std::vector<Resident>> List(const std::string& prefix = "");
   Status Delete(const ResidentRef& ref);
 

@@ -27,6 +27,9 @@ Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
 _Slot: TypeAlias = tuple[int, str]
 _Tensors: TypeAlias = dict[_Slot, torch.Tensor]
 
+# Their backward pass needs one product less, given the forward pass's normalizers.
+_HEADS = {"linear_cross_entropy", "linear_kl_div"}
+
 
 @dataclass(frozen=True)
 class _Plan:
@@ -70,7 +73,13 @@ class _RemoteCalls(torch.autograd.Function):
         is_reduced_loss = (calls[0].options or {}).get("reduction", "none") != "none"
         if is_reduced_loss and len(calls) == 1 and not plan.trained:
             calls[0] = replace(calls[0], wrt=_names(plan.wrt, 0))
+        for index, each in enumerate(calls):
+            if each.op in _HEADS and (plan.wrt or plan.trained):
+                options = {**(each.options or {}), "return_normalizers": True}
+                calls[index] = replace(each, options=options)
         results = plan.client.compute_all(calls, pool=plan.pool)
+        # Copied, so that they do not keep a shared region.
+        ctx.normalizers = [copy.copy(result.extras.get("normalizers")) for result in results]
         ctx.plan, ctx.versions = plan, [result.versions for result in results]
         ctx.unit_grads = {(0, name): grad for name, grad in results[0].grads.items()}
         ctx.save_for_backward(*tensors.values())
@@ -96,6 +105,10 @@ class _RemoteCalls(torch.autograd.Function):
                 i: replace(plan.filled(i, tensors, ctx.versions[i]), grad_output=grad)
                 for i, grad in upstream.items()
             }
+            for i, each in calls.items():
+                if ctx.normalizers[i] is not None:
+                    arguments = {**each.arguments, "normalizers": ctx.normalizers[i]}
+                    calls[i] = replace(each, arguments=arguments)
             grads = _run_backward(plan, calls, trained)
         results = {slot: to_torch(grad, tensors[slot].device) for slot, grad in grads.items()}
         for (index, name), grad in results.items():

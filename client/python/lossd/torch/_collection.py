@@ -75,6 +75,12 @@ class EmbeddingBagCollection(torch.nn.Module):
             self[table].place(device)
         return self
 
+    def shard(self, pool: str | None = None) -> EmbeddingBagCollection:
+        """Cuts every table's rows over the devices of `pool`, by default the collection's."""
+        for table in self.tables._modules:
+            self[table].shard(pool or self.pool)
+        return self
+
     @eagerly
     def forward(
         self,

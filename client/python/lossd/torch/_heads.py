@@ -42,6 +42,7 @@ class LinearCrossEntropyLoss(ResidentModule):
         name: str | None = None,
         seed: int | None = None,
         pool: str | None = None,
+        sharded: bool = False,
         on_mismatch: OnMismatch = "error",
         _given: Pretrained | None = None,
     ) -> None:
@@ -59,7 +60,9 @@ class LinearCrossEntropyLoss(ResidentModule):
         self.register_buffer(
             "class_weight", None if class_weight is None else torch.as_tensor(class_weight)
         )
-        Maker(self, name, device, pool, dtype, seed).head(in_features, num_classes, bias, _given)
+        Maker(self, name, device, pool, sharded, dtype, seed).head(
+            in_features, num_classes, bias, _given
+        )
 
     @classmethod
     def from_pretrained(
@@ -118,6 +121,7 @@ class LinearKLDivLoss(ResidentModule):
         name: str | None = None,
         seed: int | None = None,
         pool: str | None = None,
+        sharded: bool = False,
         on_mismatch: OnMismatch = "error",
         _given: Pretrained | None = None,
     ) -> None:
@@ -129,7 +133,7 @@ class LinearKLDivLoss(ResidentModule):
         self.max_workspace_bytes = max_workspace_bytes
         self.on_mismatch = on_mismatch
         sizes_of("teacher_weight", teacher_weight)
-        maker = Maker(self, name, device, pool, dtype, seed, beside=teacher_weight)
+        maker = Maker(self, name, device, pool, sharded, dtype, seed, beside=teacher_weight)
         maker.head(in_features, num_classes, False, _given)
         maker.given("teacher_weight", teacher_weight, freeze=True)
 

@@ -2,7 +2,8 @@
 
 `device` is one of the server's. With a `name`, the weights are the residents NAME.weight and
 NAME.bias, which outlive the client and go into checkpoints; if the server has them, they are used.
-`seed` fixes their start, and is by default drawn from PyTorch's generator.
+`seed` fixes their start, and is by default drawn from PyTorch's generator. If they are `sharded`, or
+name no device and fit on none, their rows are cut over the devices of `pool`.
 """
 
 from __future__ import annotations
@@ -77,12 +78,13 @@ class Embedding(_Table, torch.nn.Embedding):
         seed: int | None = None,
         std: float = 1.0,
         pool: str | None = None,
+        sharded: bool = False,
         on_mismatch: OnMismatch = "error",
     ) -> None:
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         super().__init__(num_embeddings, embedding_dim, *options, device="meta")
         self.on_mismatch = on_mismatch
-        self._make(Maker(self, name, device, pool, dtype, seed), _weight, _freeze, std)
+        self._make(Maker(self, name, device, pool, sharded, dtype, seed), _weight, _freeze, std)
 
     @eagerly
     def forward(self, input: Argument) -> torch.Tensor:
@@ -115,13 +117,14 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         seed: int | None = None,
         std: float = 1.0,
         pool: str | None = None,
+        sharded: bool = False,
         on_mismatch: OnMismatch = "error",
         _freeze: bool = False,
     ) -> None:
         options = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, None, include_last_offset)
         super().__init__(num_embeddings, embedding_dim, *options, padding_idx, device="meta")
         self.on_mismatch = on_mismatch
-        self._make(Maker(self, name, device, pool, dtype, seed), _weight, _freeze, std)
+        self._make(Maker(self, name, device, pool, sharded, dtype, seed), _weight, _freeze, std)
 
     @eagerly
     def forward(
@@ -163,12 +166,15 @@ class Linear(ResidentModule, torch.nn.Linear):
         name: str | None = None,
         seed: int | None = None,
         pool: str | None = None,
+        sharded: bool = False,
         on_mismatch: OnMismatch = "error",
         _given: Pretrained | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias=False, device="meta")
         self.on_mismatch = on_mismatch
-        Maker(self, name, device, pool, dtype, seed).head(in_features, out_features, bias, _given)
+        Maker(self, name, device, pool, sharded, dtype, seed).head(
+            in_features, out_features, bias, _given
+        )
 
     @classmethod
     def from_pretrained(

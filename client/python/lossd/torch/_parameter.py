@@ -122,9 +122,9 @@ class RemoteParameter(RemoteTensor, torch.nn.Parameter):
         return self
 
     def __deepcopy__(self, memo: dict[int, object]) -> RemoteParameter:
-        """An unnamed copy on the same device, whose values pass through this process."""
-        client, device = self.resident._client, self.resident.device
-        copy = client.put(None, self.pull(), device=device, origin=self.resident.origin)
+        """An unnamed copy in the same layout, whose values pass through this process."""
+        resident = self.resident
+        copy = resident._client.put(None, self.pull(), origin=resident.origin, **resident._beside())
         return RemoteParameter(copy._deleted_with_handle(), self.requires_grad)
 
 

@@ -33,7 +33,7 @@ class ResidentModule(SavesRemoteParameters):
 
     @property
     def device(self) -> str:
-        """The server's device that holds the weight."""
+        """The server's device that holds the weight, or its first shard."""
         return self.weight.resident.device
 
     def place(self: M, device: object) -> M:
@@ -43,8 +43,15 @@ class ResidentModule(SavesRemoteParameters):
             parameter.resident.move(name)
         return self
 
+    def shard(self: M, pool: str | None = None) -> M:
+        """Cuts the residents' rows, with their optimizer state, over the devices of `pool`."""
+        for parameter in self._remote_parameters().values():
+            parameter.resident.shard(pool)
+        return self
+
     def extra_repr(self) -> str:
-        return ", ".join(filter(None, [super().extra_repr(), f"device={self.device!r}"]))
+        where = "sharded=True" if self.weight.resident.shards else f"device={self.device!r}"
+        return ", ".join(filter(None, [super().extra_repr(), where]))
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ class Pretrained:
 
 @dataclass
 class Maker:
-    """Gives a module its parameters. The later ones go to the device of the first.
+    """Gives a module its parameters. The later ones are placed as the first is.
 
     A name that the server already has is taken as it is: that is how ranks share a weight, and how
     a trainer resumes.
@@ -66,6 +73,7 @@ class Maker:
     name: str | None
     device: object
     pool: str | None
+    sharded: bool = False
     dtype: torch.dtype | None = None
     seed: int | None = None
     beside: object = None  # Weights to join, if they are on the server and nothing else places.
@@ -128,21 +136,36 @@ class Maker:
         make: Callable[..., Resident],
     ) -> tuple[Resident, bool]:
         origin = f"{attribute} of {type(self.module).__name__}, created at {built_at(self.module)}"
-        where = {"device": self.device, "pool": self.pool, "origin": origin}
-        other = getattr(self.beside, "resident", self.beside)
-        if isinstance(other, Resident) and not (
-            self.device or self.pool or get_client().default_device
-        ):
-            where["device"] = other.device
+
+        def place(name: str | None) -> Resident:
+            where = self._where(attribute)
+            try:
+                return make(name, origin=origin, **where)
+            except Error as error:
+                # A teacher may be too large for its student's device, which nobody asked for.
+                is_follower = attribute != "weight" and len(shape) == 2 and "device" in where
+                if error.reason != "OUT_OF_MEMORY" or not is_follower or device_name(self.device):
+                    raise
+            return make(name, origin=origin, pool=self.pool, sharded=True)
+
         if self.name is None:
-            return make(None, **where)._deleted_with_handle(), True
+            return place(None)._deleted_with_handle(), True
         name = f"{self.name}.{attribute}"
         found = _unless("TENSOR_NOT_FOUND", lambda: get_client().get(name))
-        made = None if found else _unless("TENSOR_EXISTS", lambda: make(name, **where))
+        made = None if found else _unless("TENSOR_EXISTS", lambda: place(name))
         resident = found or made or get_client().get(name)
         if (resident.shape, resident.dtype) != (shape, dtype):
             raise _taken(resident, f"is not {dtype}{list(shape)}")
         return resident, made is not None
+
+    def _where(self, attribute: str) -> dict[str, Any]:
+        if attribute != "weight":
+            return self.module.weight.resident._beside()
+        other = getattr(self.beside, "resident", self.beside)
+        is_placed = self.device or self.pool or self.sharded or get_client().default_device
+        if isinstance(other, Resident) and not is_placed:
+            return other._beside()
+        return {"device": self.device, "pool": self.pool, "sharded": self.sharded}
 
     def _attach(self, attribute: str, parameter: RemoteParameter) -> None:
         resident = parameter.resident
@@ -155,9 +178,19 @@ class Maker:
                     f"'device' is {wanted}, but {resident} is already elsewhere.",
                     f"leave 'device' out, and call .place({wanted!r}) on the module.",
                 )
-        if attribute == "weight":
-            self.device, self.pool = resident.device, None
+        if self.sharded and not resident.shards:
+            resident.shard(self.pool)
+        is_teacher = attribute != "weight" and len(resident.shape) == 2
+        if is_teacher and not device_name(self.device):
+            _cut_alike(self.module.weight.resident, resident)
         setattr(self.module, attribute, parameter)
+
+
+def _cut_alike(student: Resident, teacher: Resident) -> None:
+    """If only one is sharded, the other follows."""
+    for sharded, whole in ((student, teacher), (teacher, student)):
+        if sharded.shards and not whole.shards and (pool := sharded._beside().get("pool")):
+            whole.shard(pool)
 
 
 def sizes_of(name: str, matrix: Weights) -> tuple[int, int]:

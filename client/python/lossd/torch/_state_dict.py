@@ -109,6 +109,6 @@ class SavesRemoteParameters(torch.nn.Module):
 def _push(parameter: RemoteParameter, values: torch.Tensor) -> None:
     """One that cannot be written may well have these values already."""
     resident = parameter.resident
-    is_fixed = resident.read_only or len(resident.devices) > 1
+    is_fixed = resident.read_only or (len(resident.devices) > 1 and not resident.shards)
     if not (is_fixed and torch.equal(parameter.pull(), values.to("cpu", parameter.dtype))):
         parameter.push(values)

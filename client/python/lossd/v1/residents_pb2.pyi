@@ -20,6 +20,33 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Shard(_message.Message):
+    """The rows [start, stop) of a sharded resident. There may be none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    start: _builtins.int
+    stop: _builtins.int
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        start: _builtins.int = ...,
+        stop: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
+
+@_typing.final
 class Resident(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -35,6 +62,7 @@ class Resident(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     READ_ONLY_FIELD_NUMBER: _builtins.int
     STATE_BYTES_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     incarnation: _builtins.str
     """Tells this tensor from any other that had or will have its name."""
@@ -56,7 +84,11 @@ class Resident(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """More than one after ReplicateTensor."""
+        """More than one if it is replicated or sharded."""
+
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
+        """If it is sharded: one for each of `devices`, in the order of the rows."""
 
     def __init__(
         self,
@@ -73,10 +105,11 @@ class Resident(_message.Message):
         revision: _builtins.str = ...,
         read_only: _builtins.bool = ...,
         state_bytes: _builtins.int = ...,
+        shards: _abc.Iterable[Global___Shard] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "dtype", b"dtype", "group", b"group", "incarnation", b"incarnation", "leased", b"leased", "name", b"name", "origin", b"origin", "read_only", b"read_only", "revision", b"revision", "shape", b"shape", "state_bytes", b"state_bytes", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "dtype", b"dtype", "group", b"group", "incarnation", b"incarnation", "leased", b"leased", "name", b"name", "origin", b"origin", "read_only", b"read_only", "revision", b"revision", "shape", b"shape", "shards", b"shards", "state_bytes", b"state_bytes", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,7 +178,8 @@ Global___Naming: _TypeAlias = Naming  # noqa: Y015
 @_typing.final
 class Placement(_message.Message):
     """Where a new resident goes: to `device`; else to `default_device`, unless that is outside a named
-    pool; else to the pool's device with most free memory.
+    pool; else to the pool's device with most free memory. Without `device`, one that fits on none of
+    the pool's devices is sharded.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -153,19 +187,23 @@ class Placement(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     DEFAULT_DEVICE_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    SHARDED_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     default_device: _builtins.str
     pool: _builtins.str
+    sharded: _builtins.bool
+    """Cuts its rows over the pool's devices. It rules out `device`."""
     def __init__(
         self,
         *,
         device: _builtins.str = ...,
         default_device: _builtins.str = ...,
         pool: _builtins.str = ...,
+        sharded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_device", b"default_device", "device", b"device", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_device", b"default_device", "device", b"device", "pool", b"pool", "sharded", b"sharded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,9 +528,12 @@ class MoveTensorRequest(_message.Message):
     RESIDENT_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    SHARDED_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     pool: _builtins.str
     """If set, it must hold `device`."""
+    sharded: _builtins.bool
+    """In place of `device`: cuts its rows over the devices of `pool`, or of "default"."""
     @_builtins.property
     def resident(self) -> Global___ResidentRef: ...
     def __init__(
@@ -501,10 +542,11 @@ class MoveTensorRequest(_message.Message):
         resident: Global___ResidentRef | None = ...,
         device: _builtins.str = ...,
         pool: _builtins.str = ...,
+        sharded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "pool", b"pool", "resident", b"resident"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "pool", b"pool", "resident", b"resident", "sharded", b"sharded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

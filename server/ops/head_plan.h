@@ -1,0 +1,66 @@
+// How a fused head's rows are cut into chunks, and how many blocks of a chunk's logits are kept.
+// Neither can change the bits: a row's results are its own, logits that are not kept are computed
+// again, and the fma chains of the other gradients are carried from chunk to chunk.
+
+#ifndef LOSSD_SERVER_OPS_HEAD_PLAN_H_
+#define LOSSD_SERVER_OPS_HEAD_PLAN_H_
+
+#include <string>
+#include <vector>
+
+#include "server/framework/program.h"
+
+namespace lossd::server {
+
+inline constexpr char kNormalizers[] = "normalizers";
+
+// The arguments of one head: [...,H], [C,H], and an optional [C].
+struct HeadNames {
+  std::string input;
+  std::string weight;
+  std::string bias;
+};
+
+OptionSpec MaxWorkspaceBytes();
+
+class HeadPlan {
+ public:
+  // The heads have the same rows and classes.
+  HeadPlan(const BoundCall& call, kernels::HeadFormula formula, std::vector<HeadNames> heads);
+
+  // Adds LIMIT_EXCEEDED if not even one row fits the workspace. The rest needs one to fit.
+  void Check(Violations& violations) const;
+
+  kernels::HeadFormula formula() const { return formula_; }
+  const std::vector<HeadNames>& heads() const { return heads_; }
+  const Shape& row_shape() const { return row_shape_; }
+  int64_t rows() const { return ElementCount(row_shape_); }
+  int64_t classes() const { return call_[heads_[0].weight].shape[0]; }
+  int64_t chunk_rows() const { return chunk_rows_; }
+  // The blocks of logits that a shard has room for. At least one.
+  int64_t slots() const { return slots_; }
+
+  // False if the caller has the normalizers from a forward call, and wants only gradients.
+  bool HasSoftmaxPass() const { return !call_.gradients_only || !call_.Has(kNormalizers); }
+
+  // Leaves the kernels' scratch what the chunks do not need.
+  void Limit(Program& program) const;
+
+ private:
+  int64_t ChunkBytes(int64_t rows, int64_t slots) const;
+  int64_t LeastScratch(int64_t rows) const;
+  bool Fits(int64_t rows, int64_t slots) const;
+
+  const BoundCall& call_;
+  const kernels::HeadFormula formula_;
+  const std::vector<HeadNames> heads_;
+  const int64_t limit_;
+  Shape row_shape_;
+  int64_t partials_;
+  int64_t chunk_rows_ = 0;
+  int64_t slots_ = 1;
+};
+
+}  // namespace lossd::server
+
+#endif  // LOSSD_SERVER_OPS_HEAD_PLAN_H_
