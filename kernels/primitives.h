@@ -12,7 +12,7 @@
 namespace lossd::kernels {
 
 // Changes whenever any result's bits do.
-inline constexpr int kNumericsVersion = 1;
+inline constexpr int kNumericsVersion = 2;
 
 inline constexpr int kTile = 1024;     // Elements in a tile of a row sum.
 inline constexpr int kSumLanes = 128;  // Accumulators in a tile.

@@ -1,5 +1,6 @@
-// Three passes over a row: its maximum, its exponentials, and its gradient. Only the second has
-// much arithmetic, so it also fetches the memory of the other two.
+// Two passes over each block of a row, for its maximum and its exponentials, and then one over the
+// row for its gradient. Only the second has much arithmetic, so it also fetches the memory of the
+// other two.
 
 #include "kernels/math/cross_entropy.h"
 
@@ -14,12 +15,13 @@ namespace {
 
 class Row {
  public:
-  Row(const CrossEntropy& args, int64_t row, float* exps)
+  Row(const CrossEntropy& args, int64_t row, float* scratch)
       : args_(args),
         start_(RowStart(args, row)),
         target_(args.targets != nullptr ? args.targets[row] : -1),
         upstream_(Load(args.upstream, row)),
-        exps_(exps) {}
+        exps_(scratch),
+        blocks_(reinterpret_cast<ClassBlock*>(scratch + args.classes)) {}
 
   bool IsIgnored() const { return args_.targets != nullptr && target_ == args_.ignore_index; }
 
@@ -32,8 +34,14 @@ class Row {
 
   // Writes the gradients, and returns the loss.
   float Run() {
-    maximum_ = Maximum();
-    exp_sum_ = Exponentiate();
+    ForEachBlock(args_.classes, [&](int64_t first, int64_t count) {
+      ClassBlock& block = BlockOf(first);
+      block.maximum = Maximum(first, count);
+      block.exp_sum = Exponentiate(first, count, BaseOf(block.maximum));
+      if (block.maximum > maximum_) maximum_ = block.maximum;
+    });
+    exp_sum_ = SumOverBlocks(
+        [&](int64_t first, int64_t /*count*/) { return BlockOf(first).exp_sum * FactorOf(first); });
     // Now, since the gradient may replace the logits.
     is_correct_ = args_.correct != nullptr && TargetIsFirstMaximum();
     return HasOneMass(args_) ? FinishOneMass() : FinishSpreadMass();
@@ -43,6 +51,24 @@ class Row {
   bool is_correct() const { return is_correct_; }
 
  private:
+  ClassBlock& BlockOf(int64_t c) const { return blocks_[static_cast<size_t>(c) / kBlock]; }
+  float FactorOf(int64_t c) const { return BlockFactor(BlockOf(c).maximum, maximum_); }
+
+  // Combines block_sum(first, count) over the blocks.
+  template <class Sum>
+  LOSSD_INLINE float SumOverBlocks(Sum block_sum) const {
+    PairTree tree;
+    ForEachBlock(args_.classes,
+                 [&](int64_t first, int64_t count) { tree.Add(block_sum(first, count)); });
+    return tree.Total();
+  }
+
+  // Combines tile_sum(first, count) over the tiles of the block at `start`.
+  template <class Sum>
+  static LOSSD_INLINE float SumOverTiles(int64_t start, int64_t width, Sum tile_sum) {
+    return RowSum(width, [&](int64_t i, int64_t count) { return tile_sum(start + i, count); });
+  }
+
   bool TargetIsFirstMaximum() {
     if (!IsNumber(exp_sum_) || Load(args_.logits, TargetElement()) != maximum_) return false;
     bool tied = false;
@@ -67,11 +93,11 @@ class Row {
 
   // Instruction sets disagree on the maximum of NaNs and of zeros. Neither matters: a NaN makes
   // the whole row NaN, and no result depends on the sign of a zero maximum.
-  float Maximum() {
+  float Maximum(int64_t start, int64_t width) {
     auto even = Floats(-kInfinity).raw;
     auto odd = even;  // A second chain hides the latency.
-    ForEachTile(args_.classes, [&](int64_t first, int64_t count) {
-      const float* const logits = Logits(first, count);
+    ForEachTile(width, [&](int64_t first, int64_t count) {
+      const float* const logits = Logits(start + first, count);
       ForEachVector(count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
         const auto next = hn::Max(even, vector.Pad(vector.Load(logits + i), -kInfinity).raw);
         even = odd;
@@ -81,21 +107,23 @@ class Row {
     return LargestLane(hn::Max(even, odd));
   }
 
-  float Exponentiate() {
-    const Floats maximum = maximum_;
+  // Inlined, its loop loses the registers of its constants, and a tenth of its speed.
+  HWY_NOINLINE float Exponentiate(int64_t start, int64_t width, float base) {
+    const int64_t ahead = Least(args_.classes, kBlock);  // The next block, or the next row.
     const int64_t logit_size = ElementSize(args_.logits.type);
     const bool has_gradient = args_.grad_logits.data != nullptr;
     const int64_t gradient_size = has_gradient ? ElementSize(args_.grad_logits.type) : 0;
-    return RowSum(args_.classes, [&](int64_t first, int64_t count) {
+    return SumOverTiles(start, width, [&](int64_t first, int64_t count) {
+      const Floats bases = base;
       const float* const logits = Logits(first, count);
       float* const exps = exps_ + first;
-      const char* const next_row = AddressOf(args_.logits, start_ + args_.classes + first);
+      const char* const next = AddressOf(args_.logits, start_ + ahead + first);
       const char* const gradient =
-          has_gradient ? AddressOf(args_.grad_logits, start_ + first) : next_row;
+          has_gradient ? AddressOf(args_.grad_logits, start_ + first) : next;
       return TileSum(count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
-        PrefetchToL2(next_row + i * logit_size);
+        PrefetchToL2(next + i * logit_size);
         PrefetchToL2(gradient + i * gradient_size);
-        const Floats exp = Exp(vector.Load(logits + i) - maximum);
+        const Floats exp = Exp(vector.Load(logits + i) - bases);
         vector.Store(exp, exps + i);
         return exp;
       });
@@ -109,12 +137,13 @@ class Row {
       const float scale = SoftmaxScale(upstream_, mass, exp_sum_);
       ForEachTile(args_.classes, [&](int64_t first, int64_t count) {
         const float* const exps = exps_ + first;
+        const Floats block_scale = FactorOf(first) * scale;
         WriteTile(args_.grad_logits, Classes(first, count), [&](int64_t i, auto vector) {
-          return MasslessGradient(vector.Load(exps + i), Floats(scale));
+          return MasslessGradient(vector.Load(exps + i), block_scale);
         });
       });
       Store(args_.grad_logits, TargetElement(),
-            LogitGradient(exps_[target_], mass, scale, upstream_));
+            LogitGradient(exps_[target_], mass, FactorOf(target_) * scale, upstream_));
     }
     return Weigh(mass, Surprise(target_logit, maximum_, Log(exp_sum_)));
   }
@@ -142,19 +171,34 @@ class Row {
   }
 
   float TotalMass() const {
-    return RowSum(args_.classes, [&](int64_t first, int64_t count) {
-      return SumOverMasses(first, count, [](int64_t, auto, Floats mass, Floats) { return mass; });
+    return SumOverBlocks([&](int64_t start, int64_t width) {
+      return BlockOf(start).mass = SumOverTiles(start, width, [&](int64_t first, int64_t count) {
+               return SumOverMasses(first, count,
+                                    [](int64_t, auto, Floats mass, Floats) { return mass; });
+             });
     });
   }
 
   float FinishSpreadMass() {
-    const Smoothing smoothing = SmoothingOf(args_);
-    const Floats maximum = maximum_;
-    const Floats upstream = upstream_;
     const float log_sum = Log(exp_sum_);
     const float total_mass = TotalMass();
-    const Floats scale = SoftmaxScale(upstream_, total_mass, exp_sum_);
-    const float shortfall = RowSum(args_.classes, [&](int64_t first, int64_t count) {
+    const float scale = SoftmaxScale(upstream_, total_mass, exp_sum_);
+    const float shortfall = SumOverBlocks([&](int64_t start, int64_t width) {
+      const ClassBlock& block = BlockOf(start);
+      return BlockShortfall(FinishSpreadBlock(start, width, FactorOf(start) * scale, log_sum),
+                            block.mass, block.maximum, maximum_);
+    });
+    return SpreadLoss(total_mass, log_sum, shortfall);
+  }
+
+  // Writes the block's gradients, and returns its own sum of shortfalls.
+  float FinishSpreadBlock(int64_t start, int64_t width, float block_scale, float log_sum) {
+    const Smoothing smoothing = SmoothingOf(args_);
+    const Floats maximum = maximum_;
+    const Floats base = BaseOf(BlockOf(start).maximum);
+    const Floats upstream = upstream_;
+    const Floats scale = block_scale;
+    return SumOverTiles(start, width, [&](int64_t first, int64_t count) {
       const float* const logits = Logits(first, count);
       const float* const exps = exps_ + first;
       TileWriter logit_writer(args_.grad_logits, Classes(first, count));
@@ -173,10 +217,9 @@ class Row {
               const Floats gradient = ProbabilityGradient(surprise, weight, smoothing, upstream);
               vector.Store(Canonical(gradient), grad_probabilities + i);
             }
-            return Shortfall(mass, logit, maximum);
+            return Shortfall(mass, logit, base);
           });
     });
-    return SpreadLoss(total_mass, log_sum, shortfall);
   }
 
   TileReader logit_reader_;
@@ -185,7 +228,8 @@ class Row {
   const int64_t target_;
   const float upstream_;
   float* const exps_;
-  float maximum_ = 0.0F;
+  ClassBlock* const blocks_;
+  float maximum_ = -kInfinity;
   float exp_sum_ = 0.0F;
   bool is_correct_ = false;
 };

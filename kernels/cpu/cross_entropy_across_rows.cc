@@ -12,6 +12,8 @@
 namespace lossd::kernels::LOSSD_ISA {
 namespace {
 
+static_assert(kTile <= kBlock, "A row here has one block of classes, so nothing is rescaled.");
+
 constexpr int kIgnored = -1;
 
 // A row sum of at most one tile, in every lane. The accumulators that it lacks would be +0.

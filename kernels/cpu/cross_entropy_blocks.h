@@ -1,4 +1,4 @@
-// When cross entropy is vectorised across rows, and the scratch that it then needs.
+// When cross entropy is vectorised across rows, and the scratch that it needs either way.
 
 #ifndef LOSSD_KERNELS_CPU_CROSS_ENTROPY_BLOCKS_H_
 #define LOSSD_KERNELS_CPU_CROSS_ENTROPY_BLOCKS_H_
@@ -7,6 +7,13 @@
 #include "kernels/primitives.h"
 
 namespace lossd::kernels {
+
+// What a row keeps of each kBlock classes, in scratch after its exponentials.
+struct ClassBlock {
+  float maximum;
+  float exp_sum;
+  float mass;
+};
 
 inline constexpr int64_t kMaxRowsPerBlock = 512;
 

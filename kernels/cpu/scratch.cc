@@ -6,7 +6,8 @@ namespace lossd::kernels {
 
 int64_t ScratchFloats(const CrossEntropy& args) {
   const int64_t rows = RowsPerBlock(args);
-  return rows > 0 ? kBlockArrays * args.classes * rows : args.classes;
+  if (rows > 0) return kBlockArrays * args.classes * rows;
+  return args.classes + CeilDiv(args.classes, kBlock) * int64_t{sizeof(ClassBlock) / sizeof(float)};
 }
 
 int64_t ScratchFloats(const Product& args) { return ProductScratchOf(args).end; }

@@ -1,16 +1,37 @@
-// Three passes over a row: its maximum, its sums, and its gradients. A row of up to 8,192 classes
-// stays in registers between them, and is read once. A longer one is read in each pass.
+// Three passes over a row: its blocks' maxima, their sums, and its gradients. A row of up to 8,192
+// classes stays in registers between them, and is read once. A longer one is read in each pass.
 
 #include "kernels/cuda/row_shapes.cuh"
 #include "kernels/math/cross_entropy.h"
 #include "kernels/math/elements.h"
 #include "kernels/math/exp_log.h"
+#include "kernels/math/row.h"
 
 // Class weights, which a block reads once for all its rows, where every class has mass.
 extern __shared__ float staged_weights[];
 
 namespace lossd::kernels::cuda {
 namespace {
+
+constexpr int kBlockTiles = kBlock / kTile;
+
+// Long rows, cut so that each warp has whole blocks of classes and needs no barrier for them.
+template <int kWarps>
+struct BlockRuns : LongRows<kWarps> {
+  static RowLayout Layout(int64_t width) {
+    const int64_t each = kBlock * PartsPerWarp(CeilDiv(width, kBlock), kWarps);
+    return {static_cast<unsigned>(CeilDiv(width, each) * kWarp), each};
+  }
+};
+
+// Each lane holds the maximum of one of its warp's blocks.
+struct WideRows : BlockRuns<16> {
+  static constexpr int64_t kMostWidth = int64_t{kMostThreads} * kBlock;
+};
+
+// Too many blocks for that, so each pass finds a block's maximum again. Fewer warps leave the
+// registers for it.
+struct HugeRows : BlockRuns<8> {};
 
 template <class Shape, bool kOneMass>
 class Row {
@@ -40,12 +61,29 @@ class Row {
  private:
   using Tile = cuda::Tile<Shape::kThreads>;
 
+  // Of the exponentials; and with spread mass, of the masses and of the shortfalls.
+  static constexpr int kSums = kOneMass ? 1 : 3;
+  using Sums = Several<float, kSums>;
+
+  // The most blocks of a row that stays in registers.
+  static constexpr int kKeptBlocks = std::is_same_v<Shape, ShortRows> ? 2 : 1;
+  static_assert(ShortRows::kMostWidth <= 2 * kBlock);
+
+  template <class Body>
+  static LOSSD_DEVICE void ForEachSum(Body body) {
+    LOSSD_UNROLL
+    for (int n = 0; n < kSums; ++n) body(n);
+  }
+
+  LOSSD_DEVICE Tile TileFrom(int64_t first, int64_t classes) const {
+    return {start_ + first * args_.inner, classes - first, args_.inner};
+  }
+
   // Calls body(tile, first class) for this thread's tiles of a row of `classes`.
   template <class Body>
   LOSSD_DEVICE void ForEachTile(int64_t classes, Body body) const {
-    Shape::ForEachTile(classes, width_per_warp_, [&](int64_t first) {
-      body(Tile(start_ + first * args_.inner, classes - first, args_.inner), first);
-    });
+    Shape::ForEachTile(classes, width_per_warp_,
+                       [&](int64_t first) { body(TileFrom(first, classes), first); });
   }
 
   LOSSD_DEVICE int64_t ClassesRead() const { return counts_ ? args_.classes : 0; }
@@ -87,53 +125,142 @@ class Row {
   }
 
   // Absent logits are -inf, so they add +0 to the sum of these.
-  LOSSD_DEVICE float ExpOf(int q, int c) const { return Exp(values_[q][c] - maximum_); }
+  LOSSD_DEVICE float ExpOf(int q, int c, float base) const { return Exp(values_[q][c] - base); }
+
+  // Which of a kept row's blocks this thread has.
+  static LOSSD_DEVICE int OwnBlock() { return kKeptBlocks == 1 ? 0 : WarpInBlock() / kBlockTiles; }
+
+  // Which of this warp's blocks of a wide row has the tile.
+  LOSSD_DEVICE int BlockInRun(int64_t first) const {
+    return static_cast<int>(first & (width_per_warp_ - 1)) / kBlock;
+  }
+
+  LOSSD_DEVICE bool EndsBlock(int64_t first) const {
+    return (first + kTile) % kBlock == 0 || first + kTile >= args_.classes;
+  }
+
+  LOSSD_DEVICE void EnterTile(int64_t first) {
+    if (!std::is_same_v<Shape, HugeRows> || first % kBlock != 0) return;
+    float own = -kInfinity;
+    for (int64_t from = first; from < Least(args_.classes, first + kBlock); from += kTile) {
+      const Tile tile = TileFrom(from, args_.classes);
+      LoadLogits(tile);
+      tile.ForEach([&](int q, int c) { own = fmaxf(own, values_[q][c]); });
+    }
+    held_[0] = CombineThreads<kWarp>(own, Larger());
+  }
+
+  // Of the block that has the tile, after EnterTile.
+  LOSSD_DEVICE float BlockMaximum(int64_t first) const {
+    if (std::is_same_v<Shape, WideRows>)
+      return __shfl_sync(kWholeWarp, held_[0], BlockInRun(first));
+    return OwnBlock() == 0 ? held_[0] : held_[kKeptBlocks - 1];
+  }
 
   LOSSD_DEVICE void FindMaximum() {
-    float maxima[] = {-kInfinity, -kInfinity};  // Of all classes, and of those before the target.
+    float own = -kInfinity;  // In the current block.
+    float of_warp = -kInfinity;
+    float before_target = -kInfinity;
     ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) {
       LoadLogits(tile);
       const int target = TargetFrom(first);
       tile.ForEach([&](int q, int c) {
         const float logit = values_[q][c];
         const int position = tile[q].Position(c);
-        maxima[0] = fmaxf(maxima[0], logit);
-        maxima[1] = fmaxf(maxima[1], position < target ? logit : -kInfinity);
+        own = fmaxf(own, logit);
+        before_target = fmaxf(before_target, position < target ? logit : -kInfinity);
         target_logit_ = position == target ? logit : target_logit_;
         has_target_ |= position == target;
       });
+      if (!Shape::kKeepsRow && !EndsBlock(first)) return;
+      own = CombineThreads<Shape::kThreads>(own, Larger());
+      if (std::is_same_v<Shape, WideRows> && Lane() == BlockInRun(first)) held_[0] = own;
+      of_warp = fmaxf(of_warp, own);
+      own = -kInfinity;
     });
-    for (float& maximum : maxima) maximum = CombineThreads<Shape::kThreads>(maximum, Larger());
+    float maxima[kKeptBlocks + 1];
+    LOSSD_UNROLL
+    for (int b = 0; b < kKeptBlocks; ++b) maxima[b] = b == OwnBlock() ? of_warp : -kInfinity;
+    maxima[kKeptBlocks] = CombineThreads<Shape::kThreads>(before_target, Larger());
     Shape::Combine(maxima, Larger());
-    maximum_ = maxima[0];
-    is_first_maximum_ = target_logit_ == maximum_ && maxima[1] < maximum_;
+    maximum_ = fmaxf(maxima[0], maxima[kKeptBlocks - 1]);
+    is_first_maximum_ = target_logit_ == maximum_ && maxima[kKeptBlocks] < maximum_;
+    if constexpr (Shape::kKeepsRow) {
+      LOSSD_UNROLL
+      for (int b = 0; b < kKeptBlocks; ++b) held_[b] = maxima[b];
+    }
+  }
+
+  LOSSD_DEVICE Sums SumTile(const Tile& tile, int64_t first) {
+    EnterTile(first);
+    if constexpr (!kOneMass) LoadMasses(tile, first);
+    if constexpr (!Shape::kKeepsRow) LoadLogits(tile);
+    const float base = BaseOf(BlockMaximum(first));
+    if constexpr (kOneMass) {
+      return {tile.Sum([&](int q, int c) { return values_[q][c] = ExpOf(q, c, base); })};
+    } else {
+      return {tile.Sum([&](int q, int c) { return ExpOf(q, c, base); }),
+              tile.Sum([&](int q, int c) { return masses_[q][c]; }), tile.Sum([&](int q, int c) {
+                return Shortfall(masses_[q][c], values_[q][c], base);
+              })};
+    }
+  }
+
+  // Turns a block's sums into its share of the row's.
+  LOSSD_DEVICE void Rescale(Sums& sums, float block_maximum) const {
+    sums[0] *= BlockFactor(block_maximum, maximum_);
+    if constexpr (!kOneMass) sums[2] = BlockShortfall(sums[2], sums[1], block_maximum, maximum_);
+  }
+
+  // A warp adds +0 to the sums of the block that is not its own.
+  LOSSD_DEVICE Sums SumKeptRow() {
+    Sums own;
+    ForEachTile(ClassesRead(),
+                [&](const Tile& tile, int64_t first) { own = SumTile(tile, first); });
+    Sums total = {};
+    LOSSD_UNROLL
+    for (int b = 0; b < kKeptBlocks; ++b) {
+      if (args_.classes <= b * kBlock) break;
+      Sums block = b == OwnBlock() ? own : Sums{};
+      Shape::Combine(block.values, Plus());
+      Rescale(block, held_[b]);
+      ForEachSum([&](int n) { total[n] += block[n]; });
+    }
+    return total;
+  }
+
+  LOSSD_DEVICE Sums SumLongRow() {
+    WarpPairTree trees[kSums];
+    float part = 0.0F;  // Lane n * kBlockTiles + t holds sum n of the block's tile t.
+    ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) {
+      const Sums own = SumTile(tile, first);
+      const int t = static_cast<int>(first & (kBlock - 1)) / kTile;
+      ForEachSum([&](int n) { part = Lane() == n * kBlockTiles + t ? own[n] : part; });
+      if (!EndsBlock(first)) return;
+      part = CombineThreads<kBlockTiles>(part, Plus());
+      Sums block;
+      ForEachSum([&](int n) { block[n] = __shfl_sync(kWholeWarp, part, n * kBlockTiles); });
+      Rescale(block, BlockMaximum(first));
+      ForEachSum([&](int n) { trees[n].Add(block[n]); });
+      part = 0.0F;
+    });
+    Sums total;
+    ForEachSum([&](int n) { total[n] = trees[n].Total(); });
+    Shape::Combine(total.values, Plus());
+    return total;
   }
 
   LOSSD_DEVICE void Sum() {
-    typename Shape::Tree exps;
-    typename Shape::Tree masses;
-    typename Shape::Tree shortfalls;
-    ForEachTile(ClassesRead(), [&](const Tile& tile, int64_t first) {
-      if constexpr (!kOneMass) LoadMasses(tile, first);
-      if constexpr (!Shape::kKeepsRow) LoadLogits(tile);
-      if constexpr (kOneMass) {
-        exps.Add(tile.Sum([&](int q, int c) { return values_[q][c] = ExpOf(q, c); }));
-      } else {
-        exps.Add(tile.Sum([&](int q, int c) { return ExpOf(q, c); }));
-        masses.Add(tile.Sum([&](int q, int c) { return masses_[q][c]; }));
-        shortfalls.Add(tile.Sum(
-            [&](int q, int c) { return Shortfall(masses_[q][c], values_[q][c], maximum_); }));
-      }
-    });
+    Sums sums;
+    if constexpr (Shape::kKeepsRow) {
+      sums = SumKeptRow();
+    } else {
+      sums = SumLongRow();
+    }
+    exp_sum_ = sums[0];
     if constexpr (kOneMass) {
-      float sums[] = {exps.Total()};
-      Shape::Combine(sums, Plus());
-      exp_sum_ = sums[0];
       total_mass_ = counts_ ? LoadWeight(args_.class_weights, target_) : 0.0F;
     } else {
-      float sums[] = {exps.Total(), masses.Total(), shortfalls.Total()};
-      Shape::Combine(sums, Plus());
-      exp_sum_ = sums[0];
       total_mass_ = sums[1];
       shortfall_ = sums[2];
     }
@@ -154,35 +281,43 @@ class Row {
   LOSSD_DEVICE void WriteGradients() {
     if (args_.grad_logits.data == nullptr && args_.grad_probabilities.data == nullptr) return;
     const float upstream = Load(args_.upstream, row_);
-    const float scale = SoftmaxScale(upstream, total_mass_, exp_sum_);
+    const float row_scale = SoftmaxScale(upstream, total_mass_, exp_sum_);
     ForEachTile(args_.classes, [&](const Tile& tile, int64_t first) {
+      EnterTile(first);
       if constexpr (kOneMass) {
-        WriteOneMassGradient(tile, TargetFrom(first), scale, upstream);
+        WriteOneMassGradient(tile, first, row_scale, upstream);
       } else {
-        WriteSpreadGradients(tile, first, scale, upstream);
+        WriteSpreadGradients(tile, first, row_scale, upstream);
       }
     });
   }
 
-  LOSSD_DEVICE void WriteOneMassGradient(const Tile& tile, int target, float scale,
+  LOSSD_DEVICE void WriteOneMassGradient(const Tile& tile, int64_t first, float row_scale,
                                          float upstream) {
     if constexpr (!Shape::kKeepsRow) LoadLogits(tile);
+    const float block_maximum = BlockMaximum(first);
+    const float base = BaseOf(block_maximum);
+    const float scale = BlockFactor(block_maximum, maximum_) * row_scale;
+    const int target = TargetFrom(first);
     tile.Store(args_.grad_logits, [&](int q, int c) {
-      const float exp = Shape::kKeepsRow ? values_[q][c] : ExpOf(q, c);
+      const float exp = Shape::kKeepsRow ? values_[q][c] : ExpOf(q, c, base);
       return Select(tile[q].Position(c) == target, LogitGradient(exp, total_mass_, scale, upstream),
                     MasslessGradient(exp, scale));
     });
   }
 
-  LOSSD_DEVICE void WriteSpreadGradients(const Tile& tile, int64_t first, float scale,
+  LOSSD_DEVICE void WriteSpreadGradients(const Tile& tile, int64_t first, float row_scale,
                                          float upstream) {
     if constexpr (!Shape::kKeepsRow) {
       LoadMasses(tile, first);
       LoadLogits(tile);
     }
     if (args_.grad_logits.data != nullptr) {
+      const float block_maximum = BlockMaximum(first);
+      const float base = BaseOf(block_maximum);
+      const float scale = BlockFactor(block_maximum, maximum_) * row_scale;
       tile.Store(args_.grad_logits, [&](int q, int c) {
-        return LogitGradient(ExpOf(q, c), masses_[q][c], scale, upstream);
+        return LogitGradient(ExpOf(q, c, base), masses_[q][c], scale, upstream);
       });
     }
     if (args_.grad_probabilities.data == nullptr) return;
@@ -217,6 +352,7 @@ class Row {
   bool is_first_maximum_ = false;
   float target_logit_ = 0.0F;
   float maximum_ = 0.0F;
+  float held_[kKeptBlocks] = {};  // Blocks' maxima, as the shape allows.
   float exp_sum_ = 0.0F;
   float total_mass_ = 0.0F;
   float shortfall_ = 0.0F;
@@ -227,8 +363,9 @@ LOSSD_INLINE bool StagesWeights(const CrossEntropy& args) {
   return Shape::kKeepsRow && !kOneMass && args.class_weights.data != nullptr;
 }
 
+// Left to itself, ptxas would spill to fit several blocks of huge rows on a multiprocessor.
 template <class Shape, bool kOneMass>
-__global__ void __launch_bounds__(Shape::kMostThreads)
+__global__ void __launch_bounds__(Shape::kMostThreads, std::is_same_v<Shape, HugeRows> ? 1 : 0)
     SoftmaxLoss(const __grid_constant__ CrossEntropy args, int64_t width_per_warp) {
   if (StagesWeights<Shape, kOneMass>(args)) {
     const unsigned threads = blockDim.x * blockDim.y;
@@ -267,7 +404,8 @@ cudaError_t LaunchAs(const CrossEntropy& args, const LaunchContext& context) {
 cudaError_t Launch(const CrossEntropy& args, const LaunchContext& context) {
   if (args.classes <= NarrowRows::kMostWidth) return LaunchAs<NarrowRows>(args, context);
   if (args.classes <= ShortRows::kMostWidth) return LaunchAs<ShortRows>(args, context);
-  return LaunchAs<LongRows<16>>(args, context);
+  if (args.classes <= WideRows::kMostWidth) return LaunchAs<WideRows>(args, context);
+  return LaunchAs<HugeRows>(args, context);
 }
 
 }  // namespace lossd::kernels::cuda

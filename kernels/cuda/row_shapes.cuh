@@ -25,7 +25,6 @@ class OneSum {
 // Four threads for a row. A warp has eight rows, so its reads adjoin also where the classes lie far
 // apart, as an image's do.
 struct NarrowRows {
-  using Tree = OneSum;
   static constexpr int kThreads = 4;  // Of a tile.
   static constexpr int kMostThreads = kBlockThreads;
   static constexpr int kMostWidth = Tile<kThreads>::kLength;

@@ -9,6 +9,11 @@
 // Kernels use the second form of the loss, whose sums need only m, and so share a pass with S.
 // An index target is a p that is 1 at one class. Without smoothing only that class has mass, and
 // kernels take a short cut that sums nothing but S.
+//
+// Each block of kBlock classes takes these sums from its own maximum, so that it needs no other
+// block. BlockFactor and BlockShortfall move them to m, and a pair tree adds the blocks. A logit's
+// gradient is from its block's exponential, with the block's factor in the scale. With one block,
+// neither function changes a bit.
 
 #ifndef LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_
 #define LOSSD_KERNELS_MATH_CROSS_ENTROPY_H_
@@ -41,6 +46,13 @@ LOSSD_INLINE int64_t RowStart(const Args& args, int64_t row) {
   return row / args.inner * args.classes * args.inner + row % args.inner;
 }
 
+// Calls body(first class, count) for each block of a row.
+template <class Body>
+LOSSD_INLINE void ForEachBlock(int64_t classes, Body body) {
+  for (int64_t first = 0; first < classes; first += kBlock)
+    body(first, Least(kBlock, classes - first));
+}
+
 // What a block subtracts from its logits. One that is all -inf then adds nothing to any sum of
 // exponentials, and not a NaN.
 LOSSD_INLINE float BaseOf(float block_maximum) {
@@ -49,7 +61,8 @@ LOSSD_INLINE float BaseOf(float block_maximum) {
 
 // Turns a block's exponentials into the row's.
 LOSSD_INLINE float BlockFactor(float block_maximum, float maximum) {
-  return Exp(block_maximum - maximum);
+  const float below = block_maximum - maximum;
+  return below == 0.0F ? 1.0F : Exp(below);  // The same bits, and short rows need not wait.
 }
 
 // Turns a block's sum of shortfalls from its own maximum into that from the row's.

@@ -28,40 +28,60 @@ bool RunRow(const CrossEntropy& args, int64_t row, float* exps) {
       best = c;
     }
   }
-  const float exp_sum =
-      RowSum(args.classes, [&](int64_t c) { return exps[c] = Exp(logit(c) - maximum); });
-  const float log_sum = Log(exp_sum);
-  const float upstream = Load(args.upstream, row);
+  const auto maximum_of = [&](int64_t first, int64_t count) {
+    float largest = -kInfinity;
+    for (int64_t c = first; c < first + count; ++c)
+      largest = logit(c) > largest ? logit(c) : largest;
+    return largest;
+  };
+  const Smoothing smoothing = SmoothingOf(args);
+  const auto mass = [&](int64_t c) {
+    const float one_hot = c == target ? 1.0F : 0.0F;
+    return ClassMass(args.targets != nullptr ? one_hot : Load(args.probabilities, at(c)),
+                     LoadWeight(args.class_weights, c), smoothing);
+  };
 
-  float loss = 0.0F;
-  if (HasOneMass(args)) {
-    const float mass = LoadWeight(args.class_weights, target);
-    const float scale = SoftmaxScale(upstream, mass, exp_sum);
-    loss = Weigh(mass, Surprise(logit(target), maximum, log_sum));
-    for (int64_t c = 0; c < args.classes; ++c) {
-      Store(args.grad_logits, at(c),
-            c == target ? LogitGradient(exps[c], mass, scale, upstream)
-                        : MasslessGradient(exps[c], scale));
-    }
-  } else {
-    const Smoothing smoothing = SmoothingOf(args);
-    const auto mass = [&](int64_t c) {
-      const float one_hot = c == target ? 1.0F : 0.0F;
-      return ClassMass(args.targets != nullptr ? one_hot : Load(args.probabilities, at(c)),
-                       LoadWeight(args.class_weights, c), smoothing);
+  PairTree exp_sums;
+  PairTree masses;
+  PairTree shortfalls;
+  ForEachBlock(args.classes, [&](int64_t first, int64_t count) {
+    const auto sum = [&](auto term) {
+      return RowSum(count, [&](int64_t i) { return term(first + i); });
     };
-    const float total_mass = RowSum(args.classes, mass);
-    const float scale = SoftmaxScale(upstream, total_mass, exp_sum);
-    const float shortfall = RowSum(args.classes, [&](int64_t c) {
-      const float x = logit(c);
-      const float surprise = Surprise(x, maximum, log_sum);
+    const float block_maximum = maximum_of(first, count);
+    const float base = BaseOf(block_maximum);
+    exp_sums.Add(sum([&](int64_t c) { return exps[c] = Exp(logit(c) - base); }) *
+                 BlockFactor(block_maximum, maximum));
+    if (HasOneMass(args)) return;
+    const float block_mass = sum(mass);
+    const float shortfall = sum([&](int64_t c) { return Shortfall(mass(c), logit(c), base); });
+    masses.Add(block_mass);
+    shortfalls.Add(BlockShortfall(shortfall, block_mass, block_maximum, maximum));
+  });
+  const float exp_sum = exp_sums.Total();
+  const float log_sum = Log(exp_sum);
+  const float total_mass =
+      HasOneMass(args) ? LoadWeight(args.class_weights, target) : masses.Total();
+  const float loss = HasOneMass(args) ? Weigh(total_mass, Surprise(logit(target), maximum, log_sum))
+                                      : SpreadLoss(total_mass, log_sum, shortfalls.Total());
+
+  const float upstream = Load(args.upstream, row);
+  ForEachBlock(args.classes, [&](int64_t first, int64_t count) {
+    const float scale = BlockFactor(maximum_of(first, count), maximum) *
+                        SoftmaxScale(upstream, total_mass, exp_sum);
+    for (int64_t c = first; c < first + count; ++c) {
+      if (HasOneMass(args)) {
+        Store(args.grad_logits, at(c),
+              c == target ? LogitGradient(exps[c], total_mass, scale, upstream)
+                          : MasslessGradient(exps[c], scale));
+        continue;
+      }
+      const float surprise = Surprise(logit(c), maximum, log_sum);
       Store(args.grad_logits, at(c), LogitGradient(exps[c], mass(c), scale, upstream));
       Store(args.grad_probabilities, at(c),
             ProbabilityGradient(surprise, LoadWeight(args.class_weights, c), smoothing, upstream));
-      return Shortfall(mass(c), x, maximum);
-    });
-    loss = SpreadLoss(total_mass, log_sum, shortfall);
-  }
+    }
+  });
   args.losses[row] = Canonical(loss);
   return best == target && IsNumber(exp_sum);
 }

@@ -45,10 +45,10 @@ uint64_t DigestOf(const std::string& bytes, uint64_t so_far = kEmptyDigest) {
   return Digest(std::as_bytes(std::span(bytes)), so_far);
 }
 
-// These pin numerics version 1. Other bits need another version.
+// These pin numerics version 2. Other bits need another version.
 const std::map<std::string, uint64_t>& PinnedDigests() {
   static const auto* const kDigests = new std::map<std::string, uint64_t>{
-      {"cross_entropy", 0xbbe7e8b9087f2add},
+      {"cross_entropy", 0x9b151f6a19e7b650},
       {"kl_div", 0x970b53cbeb7df6d5},
       {"embedding", 0x39c4c821b0d58183},
       {"embedding_bag", 0xc067b15dcb4f7d0f},
@@ -61,7 +61,7 @@ const std::map<std::string, uint64_t>& PinnedDigests() {
       {"huber_loss", 0xf7d63ed9acc16581},
       {"triplet_margin_loss", 0xe18d4b6f9dd5a93a},
       {"batch_hard_triplet_loss", 0xa362137488e97b54},
-      {"linear_cross_entropy", 0xd2a876f5e3ce53c},
+      {"linear_cross_entropy", 0xa368151bfdde756a},
       {"linear_kl_div", 0x935dd64276d1db9b},
       {"create", 0xb461d5157592b720},
   };

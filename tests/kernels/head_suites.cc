@@ -27,7 +27,7 @@ HeadLoss AnyShape(Case& c, HeadFormula formula) {
 
 // Calls body(start, width) for each block of each row.
 template <class Body>
-void ForEachBlock(const HeadLoss& loss, Body body) {
+void ForBlocksOfRows(const HeadLoss& loss, Body body) {
   for (int64_t row = 0; row < loss.rows; ++row) {
     for (int64_t first = 0; first < loss.classes; first += kBlock)
       body(row * loss.classes + first, Least(kBlock, loss.classes - first));
@@ -39,7 +39,7 @@ Values AwkwardLogits(Case& c, const HeadLoss& loss) {
   const float range = c.OneOf({1.0F, 8.0F, 100.0F});
   const int64_t count = loss.rows * loss.classes;
   Values logits = c.Read(c.Floats32(count, -range, range), count);
-  ForEachBlock(loss, [&](int64_t start, int64_t width) {
+  ForBlocksOfRows(loss, [&](int64_t start, int64_t width) {
     const std::span block = std::span(logits).subspan(start, width);
     if (c.OneIn(6)) std::ranges::fill(block, -kInfinity);
     if (c.OneIn(6)) {
@@ -143,7 +143,6 @@ void HeadCrossEntropies(Case& c) {
                               .losses = c.Space<float>(loss.rows, Promise::kNothing),
                               .correct = c.Copy<int64_t>({0}, Promise::kNothing),
                               .grad_logits = {whole}};
-  if (loss.classes > kBlock) return;
   c.Run(alone);
   c.Expect(HaveSameBits(results.losses, c.Read(alone.losses, loss.rows)) &&
                HaveSameBits(results.gradients[0], c.Read(whole, std::ssize(logits))) &&

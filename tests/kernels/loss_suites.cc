@@ -10,8 +10,8 @@ namespace {
 
 using Promise = Case::Promise;
 
-void Softmaxes(Case& c) {
-  CrossEntropy args = {.classes = c.Size(kMost), .ignore_index = kIgnored};
+void RunSoftmax(Case& c, int64_t classes) {
+  CrossEntropy args = {.classes = classes, .ignore_index = kIgnored};
   args.inner = c.OneIn(3) ? c.Size(2 * kMost / (args.classes + 8)) : 1;
   args.outer = c.Size(3 * kMost / (args.classes + 8) / std::max<int64_t>(args.inner, 1));
   const int64_t rows = args.outer * args.inner;
@@ -36,6 +36,53 @@ void Softmaxes(Case& c) {
   }
   c.Run(args);
 }
+
+void Softmaxes(Case& c) { RunSoftmax(c, c.Size(kMost)); }
+
+void SoftmaxesOfOneBlock(Case& c) { RunSoftmax(c, c.OneIn(8) ? kBlock : c.Size(kBlock)); }
+
+// Blocks lie at different heights, and some are all -inf, with or without mass.
+void RunUnevenSoftmax(Case& c, int64_t classes, int64_t rows) {
+  const int64_t count = classes * rows;
+  std::vector<float> logits(count);
+  std::vector<float> probabilities(count);
+  for (int64_t first = 0; first < classes; first += kBlock) {
+    const float height = c.OneOf({0.0F, 1.0F, -20.0F, -300.0F, -kInfinity});
+    const float mass = c.OneIn(height == -kInfinity ? 8 : 1) ? 0x1p-20F : 0.0F;
+    for (int64_t i = first * rows; i < Least(classes, first + kBlock) * rows; ++i) {
+      logits[i] = height + static_cast<float>(c.Below(1 << 20)) * 0x1p-18F;
+      probabilities[i] = mass * static_cast<float>(c.Below(9));
+    }
+  }
+  float* const in_place = c.Copy(logits);
+  CrossEntropy args = {.logits = {in_place},
+                       .outer = 1,
+                       .classes = classes,
+                       .inner = rows,
+                       .ignore_index = kIgnored,
+                       .upstream = c.AnyUpstream(rows),
+                       .losses = c.Space<float>(rows),
+                       .grad_logits = {in_place}};
+  if (c.OneIn(2)) {
+    args.probabilities = {c.Copy(probabilities)};
+    args.grad_probabilities = c.MaybeOut(count);
+  } else {
+    args.targets = c.Int64s(c.ValuesBelow(classes, rows));
+  }
+  c.Run(args);
+  if (std::ranges::max(logits) == -kInfinity) return;
+  const std::vector<float> losses = c.Read(args.losses, rows);
+  c.Expect(std::ranges::all_of(losses, [](float loss) { return loss >= 0; }),
+           "a block of -inf makes no NaN");
+}
+
+void UnevenSoftmaxes(Case& c) {
+  const int64_t classes = c.OneOf({4097, 8192, 8193, 12'290, 28'672, 70'001});
+  RunUnevenSoftmax(c, classes, c.OneOf({1, 1, 3}));
+}
+
+// As many blocks as a GPU's threads hold the maxima of, and one more.
+void SoftmaxesOfManyBlocks(Case& c) { RunUnevenSoftmax(c, 512 * kBlock + c.OneOf({0, 5, 5}), 1); }
 
 // Ignored rows are not read, so only the last one needs memory.
 void SoftmaxesPast32Bits(Case& c) {
@@ -169,8 +216,11 @@ void Selections(Case& c) {
 
 std::vector<Suite> LossSuites() {
   return {
-      {"softmaxes", Softmaxes, 600, 0x20bfc839f0dfbb56},
-      {"softmaxes_past_32_bits", SoftmaxesPast32Bits, 3, 0x2c5222083f138544},
+      {"softmaxes", Softmaxes, 600, 0xe31511ef839d5386},
+      {"softmaxes_of_one_block", SoftmaxesOfOneBlock, 300, 0x792cb41ee5570b72},
+      {"uneven_softmaxes", UnevenSoftmaxes, 60, 0x13fd9377d30a96c8},
+      {"softmaxes_of_many_blocks", SoftmaxesOfManyBlocks, 8, 0xe0bf75c859110950},
+      {"softmaxes_past_32_bits", SoftmaxesPast32Bits, 3, 0x72003a4136ba8bb7},
       {"elementwise_losses", ElementwiseLosses, 480, 0x4ba9590094b6ef20},
       {"usual_elementwise_losses", UsualElementwiseLosses, 180, 0x7e1946e8933f3534},
       {"row_losses", RowLosses, 360, 0xa96ff10a51be2368},

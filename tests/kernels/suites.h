@@ -18,7 +18,7 @@ struct Suite {
   std::string name;
   void (*run)(Case&);
   int cases;
-  uint64_t digest;  // Of all its results. These pin numerics version 1.
+  uint64_t digest;  // Of all its results. These pin numerics version 2.
 };
 
 std::vector<Suite> BasicSuites();

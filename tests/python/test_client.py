@@ -109,7 +109,7 @@ def test_several_calls_share_one_stream(client):
     assert [result.device for result in results] == [FIRST, SECOND, FIRST]
     for table, result in zip(tables, results, strict=True):
         assert result.output.item() == len(table) == result.grads["weight"].sum() / 2
-        assert result.numerics_version == 1
+        assert result.numerics_version == 2
 
 
 def test_futures_take_a_snapshot_and_carry_errors(client):
@@ -254,7 +254,7 @@ def test_a_forked_process_is_told_rather_than_left_to_hang(server):
         os.wait()
         print(client.describe().numerics_version)
     """
-    assert run_python("-c", script, server.address).split() == ["True", "True", "1"]
+    assert run_python("-c", script, server.address).split() == ["True", "True", "2"]
 
 
 def test_describe(client):
