@@ -127,13 +127,11 @@ KernelWorkload Elementwise(const std::string& name, Formula formula, DType type)
   });
 }
 
-KernelWorkload OverRows(const std::string& name, double most_traffic, RowFormula formula,
-                        int64_t width) {
-  return Work(name, most_traffic, [=](Tensors& t, GpuBackend&, int64_t elements) {
+KernelWorkload Triplets(const std::string& name, int64_t width) {
+  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) {
     const int64_t rows = elements / width;
-    const FloatsIn third = formula == RowFormula::kTriplet ? t.In(rows * width) : FloatsIn{};
-    return RowLoss{.formula = formula,
-                   .inputs = {t.In(rows * width), t.In(rows * width), third},
+    return RowLoss{.formula = RowFormula::kTriplet,
+                   .inputs = {t.In(rows * width), t.In(rows * width), t.In(rows * width)},
                    .rows = rows,
                    .width = width,
                    .upstream = {t.In(1)},
@@ -309,14 +307,6 @@ std::vector<KernelWorkload> Helpers() {
            [](Tensors& t, GpuBackend&, int64_t n) {
              return TargetWeights{t.Below(9, n), n, -100, t.In(9), t.Floats(n)};
            }),
-      over("Best classes of 50,257", 50'257,
-           [](Tensors& t, GpuBackend&, int64_t n) {
-             return BestClasses{t.Floats(n * 50'257), n, 50'257, t.Steps(n)};
-           }),
-      over("Masked rows, 768 wide", 768,
-           [](Tensors& t, GpuBackend&, int64_t n) {
-             return MaskRows{t.In(n * 768), n, 768, t.Steps(n), -100, t.Floats(n * 768)};
-           }),
       over("Copied rows, 768 wide", 768,
            [](Tensors& t, GpuBackend&, int64_t n) {
              return CopyRows{t.In(n * 768), 768, n, 768, t.Out(n * 768), 768, t.Steps(n), -100};
@@ -369,9 +359,7 @@ std::vector<KernelWorkload> KernelWorkloads() {
       Elementwise("mse_loss", Formula::kSquaredError, DType::kFloat32),
       Elementwise("l1_loss", Formula::kAbsoluteError, DType::kFloat32),
       Elementwise("huber_loss", Formula::kHuber, DType::kFloat32),
-      OverRows("Triplets, 512 wide", kOnePass, RowFormula::kTriplet, 512),
-      OverRows("Two softmaxes' divergence, 8,192 classes", kOnePass, RowFormula::kSoftmaxKl, 8192),
-      OverRows("Two softmaxes' divergence, 50,257 classes", 0, RowFormula::kSoftmaxKl, 50'257),
+      Triplets("Triplets, 512 wide", 512),
       Scattered(Work("10 classes", kOnePass, Softmax{10})),
       Work("21 classes of an image", kOnePass, Softmax{21, 4096}),
       Work("100 classes, probabilities", kOnePass, Softmax{.classes = 100, .probabilities = true}),

@@ -58,7 +58,6 @@ target_link_libraries(lossd_kernels PUBLIC lossd_reference PRIVATE hwy::hwy)
 # Builds the vector kernels for one instruction set, in the namespace lossd::kernels::<isa>.
 function(lossd_add_isa isa highway_target)
   add_library(lossd_kernels_${isa} OBJECT
-    cpu/best_classes.cc
     cpu/copy_rows.cc
     cpu/cross_entropy.cc
     cpu/cross_entropy_across_rows.cc

@@ -23,7 +23,6 @@ struct HostKernels {
   void (*generate)(const Generate&, Range tiles);
   void (*sum_tiles)(const SumTiles&, Range tiles);
   void (*cross_entropy)(const CrossEntropy&, Range rows, float* scratch);
-  void (*best_classes)(const BestClasses&, Range rows);
   void (*row_loss)(const RowLoss&, Range rows);
   void (*copy_rows)(const CopyRows&, Range rows);
   void (*summarize_block)(const SummarizeBlock&, Range rows);
@@ -55,7 +54,6 @@ void Run(const WidenIndices& args, Range elements);
 void Run(const TargetWeights& args, Range elements);
 void Run(const PickedLoss& args, Range rows);
 void Run(const HardestTriplets& args, Range rows);
-void Run(const MaskRows& args, Range rows);
 void Run(const MergeBlocks& args, Range rows);
 void Run(const NumberRows& args, Range sorted_positions);
 void Run(const OffsetsToBounds& args);

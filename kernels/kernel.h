@@ -11,10 +11,10 @@ namespace lossd::kernels {
 // Any one primitive, with its arguments.
 using Kernel =
     std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, ResetBounds, Scan, SortByRow,
-                 TargetWeights, SumTiles, SumTree, Average, CrossEntropy, BestClasses, PickedLoss,
-                 RowLoss, HardestTriplets, MaskRows, CopyRows, SummarizeBlock, MergeBlocks,
-                 BlockGradient, ElementwiseLoss, Product, Gather, Bag, SegmentSum, DistinctRows,
-                 NumberRows, CountBelow, LookupDots, AddRows, Update>;
+                 TargetWeights, SumTiles, SumTree, Average, CrossEntropy, PickedLoss, RowLoss,
+                 HardestTriplets, CopyRows, SummarizeBlock, MergeBlocks, BlockGradient,
+                 ElementwiseLoss, Product, Gather, Bag, SegmentSum, DistinctRows, NumberRows,
+                 CountBelow, LookupDots, AddRows, Update>;
 
 }  // namespace lossd::kernels
 

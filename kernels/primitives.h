@@ -191,14 +191,6 @@ struct CrossEntropy {
   FloatsOut grad_probabilities;  // Optional.
 };
 
-// The first largest of each row's values that are not NaN; 0 if there is none above -inf.
-struct BestClasses {
-  const float* logits = nullptr;
-  int64_t rows = 0;
-  int64_t classes = 0;
-  int64_t* out = nullptr;
-};
-
 // Minus each row's value at its target, over the middle axis of [outer, classes, inner]. Only those
 // elements of the gradient are written.
 struct PickedLoss {
@@ -215,7 +207,7 @@ struct PickedLoss {
 };
 
 // The formulas of kernels/math/row_losses.h.
-enum class RowFormula : uint8_t { kSoftmaxKl, kTriplet, kSquaredDistance, kSquaredLength };
+enum class RowFormula : uint8_t { kTriplet, kSquaredDistance, kSquaredLength };
 
 enum class Norm : uint8_t { kOne, kTwo, kInfinity };
 
@@ -232,14 +224,12 @@ struct TripletOptions {
 struct RowLoss {
   static constexpr int kMostInputs = 3;
 
-  RowFormula formula = RowFormula::kSoftmaxKl;
+  RowFormula formula = RowFormula::kTriplet;
   FloatsIn inputs[kMostInputs];
   int64_t rows = 0;
   int64_t width = 0;
   // If it is N, row r pairs row r / N of the first input with row r % N of the second.
   int64_t pairs_of = 0;
-  const int64_t* mask = nullptr;  // Optional. A row with 0 is not read, and gets zeros.
-  float inverse_temperature = 1;
   TripletOptions triplet;
   Upstream upstream;  // Needed for a gradient.
   float* losses = nullptr;
@@ -254,16 +244,6 @@ struct HardestTriplets {
   int64_t count = 0;
   int64_t* rows = nullptr;  // [3, count].
   int64_t* first_bad = nullptr;
-};
-
-// Copies rows, with zeros for those whose target is ignored.
-struct MaskRows {
-  FloatsIn in;
-  int64_t rows = 0;
-  int64_t width = 0;
-  const int64_t* targets = nullptr;
-  int64_t ignore_index = 0;
-  float* out = nullptr;
 };
 
 // Copies rows that lie at any stride, with zeros for those whose target is ignored.

@@ -11,7 +11,6 @@ extern const HostKernels kKernels = {
     .generate = RunGenerate,
     .sum_tiles = RunSumTiles,
     .cross_entropy = RunCrossEntropy,
-    .best_classes = RunBestClasses,
     .row_loss = RunRowLoss,
     .copy_rows = RunCopyRows,
     .summarize_block = RunSummarizeBlock,

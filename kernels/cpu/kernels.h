@@ -9,7 +9,6 @@ void RunGenerate(const Generate& args, Range tiles);
 void RunSumTiles(const SumTiles& args, Range tiles);
 void RunCrossEntropy(const CrossEntropy& args, Range rows, float* scratch);
 void RunCrossEntropyAcrossRows(const CrossEntropy& args, Range rows, float* scratch);
-void RunBestClasses(const BestClasses& args, Range rows);
 void RunRowLoss(const RowLoss& args, Range rows);
 void RunCopyRows(const CopyRows& args, Range rows);
 void RunSummarizeBlock(const SummarizeBlock& args, Range rows);

@@ -4,15 +4,13 @@
 #define LOSSD_KERNELS_MATH_ROW_LOSSES_H_
 
 #include "kernels/math/elements.h"
-#include "kernels/math/elementwise_losses.h"
+#include "kernels/math/masses.h"
 #include "kernels/math/row.h"
 
 namespace lossd::kernels {
 
 LOSSD_INLINE RowOperands OperandsOf(const RowLoss& args, int64_t index) {
-  RowOperands row = {.width = args.width,
-                     .start = index * args.width,
-                     .is_read = args.mask == nullptr || args.mask[index] != 0};
+  RowOperands row = {.width = args.width, .start = index * args.width};
   LOSSD_UNROLL
   for (int n = 0; n < RowLoss::kMostInputs; ++n) {
     row.inputs[n] = args.inputs[n];
@@ -25,46 +23,6 @@ LOSSD_INLINE RowOperands OperandsOf(const RowLoss& args, int64_t index) {
   }
   return row;
 }
-
-// KL(teacher || student) of the softmaxes of the student's logits and the teacher's. With a and b
-// their distances below their maxima, over the temperature, and A and B the sums of their exps:
-//
-//   loss = (sum of Exp(b) * (b - a)) / B + Log(A / B)
-//
-// Equal logits give exactly 0, and so do their gradients.
-struct SoftmaxKl {
-  static constexpr int kInputs = 2;
-
-  template <class Row>
-  static LOSSD_INLINE float Evaluate(const RowLoss& args, Row& row, float upstream) {
-    const auto maxima = row.Maxima([](const auto& x) LOSSD_LOOP_BODY { return x[0]; },
-                                   [](const auto& x) LOSSD_LOOP_BODY { return x[1]; });
-    const float cooling = args.inverse_temperature;
-    const auto below = [=](const auto& x, int input) LOSSD_LOOP_BODY {
-      using V = LOSSD_LANE_OF(x);
-      return (x[input] - V(maxima[input])) * V(cooling);
-    };
-    const auto excess = [=](const auto& x) LOSSD_LOOP_BODY {
-      using V = LOSSD_LANE_OF(x);
-      return KlDivLogTarget::Evaluate(below(x, 0), below(x, 1), V(0.0F), V(0.0F)).loss;
-    };
-    const auto sums =
-        row.Sums([=](const auto& x) LOSSD_LOOP_BODY { return Exp(below(x, 0)); },
-                 [=](const auto& x) LOSSD_LOOP_BODY { return Exp(below(x, 1)); }, excess);
-    const float mean_excess = sums[2] / sums[1];
-    const float student_scale = upstream * cooling / sums[0];
-    const float teacher_scale = upstream * cooling / sums[1];
-    row.Write([=](const auto& x) LOSSD_LOOP_BODY {
-      using V = LOSSD_LANE_OF(x);
-      const V teacher = Exp(below(x, 1));
-      return Several<V, kInputs>{Exp(below(x, 0)) * V(student_scale) - teacher * V(teacher_scale),
-                                 (excess(x) - Weigh(teacher, V(mean_excess))) * V(teacher_scale)};
-    });
-    const float loss = mean_excess + Log(sums[0] / sums[1]);
-    // Rounding can take it below 0, and a row of no classes has none.
-    return loss < 0.0F || args.width == 0 ? 0.0F : loss;
-  }
-};
 
 // max(0, margin + |anchor - positive| - |anchor - negative|). With `swap`, the positive stands in
 // for the anchor in the last term if it is nearer. Ties share the gradient, as in PyTorch.
@@ -177,19 +135,13 @@ struct SquaredLength {
 // Returns the loss of the row at `index`, and writes its gradients.
 template <class Formula, class Row>
 LOSSD_INLINE float EvaluateRow(const RowLoss& args, int64_t index, Row& row) {
-  if (args.mask == nullptr || args.mask[index] != 0) {
-    return Canonical(Formula::Evaluate(args, row, Load(args.upstream, index)));
-  }
-  row.Clear();
-  return 0.0F;
+  return Canonical(Formula::Evaluate(args, row, Load(args.upstream, index)));
 }
 
 // Calls `visit` with an instance of the named formula.
 template <class Visitor>
 LOSSD_INLINE void WithFormula(RowFormula formula, Visitor visit) {
   switch (formula) {
-    case RowFormula::kSoftmaxKl:
-      return visit(SoftmaxKl{});
     case RowFormula::kTriplet:
       return visit(Triplet{});
     case RowFormula::kSquaredDistance:

@@ -8,7 +8,6 @@ const HostKernels& ReferenceKernels() {
       .generate = reference::RunGenerate,
       .sum_tiles = reference::RunSumTiles,
       .cross_entropy = reference::RunCrossEntropy,
-      .best_classes = reference::RunBestClasses,
       .row_loss = reference::RunRowLoss,
       .copy_rows = reference::RunCopyRows,
       .summarize_block = reference::RunSummarizeBlock,

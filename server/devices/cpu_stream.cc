@@ -18,6 +18,9 @@ constexpr int64_t kSmallestTask = 32 << 10;
 // More tasks than threads, so that one slow thread does not hold up the rest.
 constexpr int64_t kTasksPerThread = 16;
 
+// A cancellation is seen between tasks.
+constexpr int64_t kLargestTask = 16 << 20;
+
 // What starting a row costs, in elements.
 constexpr int64_t kRowOverhead = 64;
 
@@ -31,8 +34,11 @@ struct Split {
 };
 
 Split SplitWork(int64_t count, int64_t elements_each, int threads) {
-  return {count, std::max(CeilDiv(kSmallestTask, std::max<int64_t>(elements_each, 1)),
-                          CeilDiv(count, threads * kTasksPerThread))};
+  const auto units = [&](int64_t elements) {
+    return CeilDiv(elements, std::max<int64_t>(elements_each, 1));
+  };
+  return {count, std::clamp(CeilDiv(count, threads * kTasksPerThread), units(kSmallestTask),
+                            units(kLargestTask))};
 }
 
 Split SplitRows(const kernels::CrossEntropy& args, int threads) {
@@ -102,9 +108,6 @@ class Launcher {
   void operator()(const kernels::HardestTriplets& args) {
     Over(kernels::Run, args, args.count, args.count);
   }
-  void operator()(const kernels::MaskRows& args) {
-    Over(kernels::Run, args, args.rows, args.width);
-  }
   void operator()(const kernels::CopyRows& args) {
     Over(kernels_.copy_rows, args, args.rows, args.width);
   }
@@ -116,9 +119,6 @@ class Launcher {
   }
   void operator()(const kernels::Update& args) {
     Over(kernels_.update, args, args.count, args.width);
-  }
-  void operator()(const kernels::BestClasses& args) {
-    Over(kernels_.best_classes, args, args.rows, args.classes);
   }
   void operator()(const kernels::RowLoss& args) {
     Over(kernels_.row_loss, args, args.rows, args.width + kRowOverhead);

@@ -14,8 +14,6 @@ class Runner {
   void operator()(const TargetWeights& args) { Run(args, {0, args.count}); }
   void operator()(const PickedLoss& args) { Run(args, {0, args.outer * args.inner}); }
   void operator()(const HardestTriplets& args) { Run(args, {0, args.count}); }
-  void operator()(const MaskRows& args) { Run(args, {0, args.rows}); }
-  void operator()(const BestClasses& args) { kernels_.best_classes(args, {0, args.rows}); }
   void operator()(const RowLoss& args) { kernels_.row_loss(args, {0, args.rows}); }
   void operator()(const CopyRows& args) { kernels_.copy_rows(args, {0, args.rows}); }
   void operator()(const SummarizeBlock& args) {

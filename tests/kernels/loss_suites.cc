@@ -160,12 +160,11 @@ void UsualElementwiseLosses(Case& c) {
 }
 
 void RowLosses(Case& c) {
-  RowLoss args = {.formula = c.OneOf({RowFormula::kSoftmaxKl, RowFormula::kTriplet}),
-                  .width = c.Size(kMost / 2)};
+  RowLoss args = {.formula = RowFormula::kTriplet, .width = c.Size(kMost / 2)};
   args.rows = c.Size(kMost / (args.width + 64));
   const int64_t count = args.rows * args.width;
   const double range = c.OneOf({1.0, 8.0, 100.0});
-  for (int n = 0; n < (args.formula == RowFormula::kTriplet ? 3 : 2); ++n) {
+  for (int n = 0; n < 3; ++n) {
     if (c.OneIn(4)) {
       args.gradients[n] = {c.Floats32(count, -range, range)};
       args.inputs[n] = {args.gradients[n].data};
@@ -174,8 +173,6 @@ void RowLosses(Case& c) {
       args.gradients[n] = c.MaybeOut(count);
     }
   }
-  if (c.OneIn(2)) args.mask = c.Int64s(c.ValuesBelow(2, args.rows));
-  args.inverse_temperature = c.OneOf({1.0F, 0.3F});
   args.triplet = {static_cast<Norm>(c.Below(3)), c.OneIn(2), c.OneOf({0.0F, 1.0F, 1e4F}),
                   c.OneOf({0.0F, 1e-6F}), c.OneOf({0.0F, 2.0F})};
   args.upstream = c.AnyUpstream(args.rows);
@@ -208,8 +205,6 @@ void Selections(Case& c) {
   c.Run(PickedLoss{input, outer, classes, inner, targets,
                    c.OneIn(2) ? c.Floats(classes, 0, 2) : FloatsIn{}, kIgnored, c.AnyUpstream(rows),
                    c.Space<float>(rows), c.MaybeOut(rows * classes)});
-  c.Run(MaskRows{input, rows, classes, targets, kIgnored, c.Space<float>(rows * classes)});
-  c.Run(BestClasses{c.Floats32(rows * classes), rows, classes, c.Space<int64_t>(rows)});
 }
 
 }  // namespace
@@ -223,9 +218,9 @@ std::vector<Suite> LossSuites() {
       {"softmaxes_past_32_bits", SoftmaxesPast32Bits, 3, 0x72003a4136ba8bb7},
       {"elementwise_losses", ElementwiseLosses, 480, 0x4ba9590094b6ef20},
       {"usual_elementwise_losses", UsualElementwiseLosses, 180, 0x7e1946e8933f3534},
-      {"row_losses", RowLosses, 360, 0xa96ff10a51be2368},
+      {"row_losses", RowLosses, 360, 0x4ee0edcd3213ec8e},
       {"triplets", Triplets, 90, 0x6a179e94d9e83e7f},
-      {"selections", Selections, 120, 0xd9f69426934de90b},
+      {"selections", Selections, 120, 0x0bdf1b4c4d17fcfb},
   };
 }
 
