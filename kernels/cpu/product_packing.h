@@ -79,30 +79,48 @@ void PackAlongLines(const OperandBlock& block, float* panels) {
   }
 }
 
-template <int kWidth>
-void PackAcrossLines(const OperandBlock& block, float* panels) {
+// Panels often lie a power of two apart, and so evict each other from the cache. So each gets a
+// whole cache line at a time, from `kSteps` steps of the depth.
+template <int kWidth, int kSteps>
+LOSSD_INLINE void PackSteps(const OperandBlock& block, int64_t k, float* panels) {
   constexpr int kGroup = kWidth < kLanes ? kWidth : kLanes;
-  constexpr int64_t kStepsAhead = 6;
+  constexpr int64_t kStepsAhead = 8;
   const hn::CappedTag<float, kGroup> group;
   const int64_t count = block.lines.end - block.lines.begin;
   const int64_t depth = block.depth.end - block.depth.begin;
   const int64_t size = ElementSize(block.values.type);
-  TileReader reader;
-  for (int64_t k = 0; k < depth; ++k) {
+  TileReader readers[kSteps];
+  const float* values[kSteps];
+  for (int step = 0; step < kSteps; ++step) {
     const int64_t start =
-        block.lines.begin * block.line_stride + (block.depth.begin + k) * block.depth_stride;
+        block.lines.begin * block.line_stride + (block.depth.begin + k + step) * block.depth_stride;
     const char* const ahead = AddressOf(block.values, start + kStepsAhead * block.depth_stride);
     for (int64_t at = 0; at < count * size; at += kCacheLine) PrefetchToL2(ahead + at);
-    const float* const values = reader.Read(block.values, {start, count, block.line_stride});
-    float* const to = panels + k * kWidth;
-    int64_t line = 0;
-    for (; line + kGroup <= count; line += kGroup) {
-      hn::StoreU(hn::LoadU(group, values + line), group, to + PanelOffset<kWidth>(line, depth));
-    }
-    for (; line % kGroup != 0 || line < count; ++line) {
-      to[PanelOffset<kWidth>(line, depth)] = line < count ? values[line] : 0.0F;
-    }
+    values[step] = readers[step].Read(block.values, {start, count, block.line_stride});
   }
+  const auto place = [&](int64_t line, int64_t step) {
+    return panels + (k + step) * kWidth + PanelOffset<kWidth>(line, depth);
+  };
+  int64_t line = 0;
+  for (; line + kGroup <= count; line += kGroup) {
+    LOSSD_UNROLL
+    for (int step = 0; step < kSteps; ++step)
+      hn::StoreU(hn::LoadU(group, values[step] + line), group, place(line, step));
+  }
+  for (; line % kGroup != 0 || line < count; ++line) {
+    for (int step = 0; step < kSteps; ++step)
+      *place(line, step) = line < count ? values[step][line] : 0.0F;
+  }
+}
+
+template <int kWidth>
+void PackAcrossLines(const OperandBlock& block, float* panels) {
+  constexpr int kLineFloats = kCacheLine / sizeof(float);
+  constexpr int kSteps = kWidth < kLineFloats ? kLineFloats / kWidth : 1;
+  const int64_t depth = block.depth.end - block.depth.begin;
+  int64_t k = 0;
+  for (; k + kSteps <= depth; k += kSteps) PackSteps<kWidth, kSteps>(block, k, panels);
+  for (; k < depth; ++k) PackSteps<kWidth, 1>(block, k, panels);
 }
 
 // Packs at most a tile of lines into panels of `kWidth` lines, each laid out as [depth][kWidth].

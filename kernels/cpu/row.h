@@ -31,16 +31,34 @@ class Row {
 
   template <class... Terms>
   Several<float, sizeof...(Terms)> Maxima(Terms... terms) {
-    Floats lanes[] = {(static_cast<void>(terms), Floats(-kInfinity))...};
-    ForEachTile(operands_.width, [&](int64_t first, int64_t count) {
+    constexpr size_t kTerms = sizeof...(Terms);
+    constexpr int64_t kChains = kTerms == 1 ? 4 : 2;  // They hide the comparisons' latency.
+    Floats chains[kChains][kTerms];
+    for (auto& lanes : chains) {
+      for (Floats& lane : lanes) lane = -kInfinity;
+    }
+    const auto take = [&](int64_t chain, int64_t i, auto vector) LOSSD_LOOP_BODY {
+      const Floats values[] = {vector.Pad(terms(At(i, vector)), -kInfinity)...};
+      LOSSD_UNROLL
+      for (size_t n = 0; n < kTerms; ++n) chains[chain][n] = Larger(chains[chain][n], values[n]);
+    };
+    ForEachTile(operands_.width, [&](int64_t first, int64_t count) LOSSD_LOOP_BODY {
       Read(first, count);
-      ForEachVector(count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
-        const Floats values[] = {vector.Pad(terms(At(i, vector)), -kInfinity)...};
-        for (size_t n = 0; n < sizeof...(Terms); ++n) lanes[n] = Larger(lanes[n], values[n]);
-      });
+      int64_t done = 0;
+      for (; done + kChains * kLanes <= count; done += kChains * kLanes) {
+        LOSSD_UNROLL
+        for (int64_t chain = 0; chain < kChains; ++chain)
+          take(chain, done + chain * kLanes, WholeVector());
+      }
+      ForEachVector(count - done,
+                    [&](int64_t i, auto vector) LOSSD_LOOP_BODY { take(0, done + i, vector); });
     });
-    Several<float, sizeof...(Terms)> maxima;
-    for (size_t n = 0; n < sizeof...(Terms); ++n) maxima[n] = LargestLane(lanes[n]);
+    Several<float, kTerms> maxima;
+    for (size_t n = 0; n < kTerms; ++n) {
+      Floats lanes = -kInfinity;
+      for (const auto& chain : chains) lanes = Larger(lanes, chain[n]);
+      maxima[n] = LargestLane(lanes);
+    }
     return maxima;
   }
 

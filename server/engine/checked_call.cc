@@ -147,6 +147,10 @@ void Size(const Call& call, CheckedCall& checked, Violations& violations) {
       checked.bound.accumulated.push_back(name);
   }
   if (call.grad_output) checked.bound.operands.push_back(checked.arguments.back());
+  const CheckedArgument* const cut = FindCut(checked);
+  checked.bound.is_in_host_memory =
+      cut != nullptr &&
+      std::ranges::all_of(cut->resident->values.layout().devices, &Device::UsesHostMemory);
   checked.plan = CallPlan::Of(checked.bound, nullptr);
   const std::string& cause = checked.plan.workspace_cause.argument;
   const auto given = call.options.find(cause);

@@ -97,6 +97,7 @@ struct BoundCall {
   std::vector<std::string> wrt;
   std::vector<std::string> accumulated;  // Those of `wrt` whose gradients stay on the server.
   bool gradients_only = false;
+  bool is_in_host_memory = false;  // As are all its shards, so that none needs a copy.
   int home = 0;  // The shard whose device has the other arguments, and gets the results.
 };
 

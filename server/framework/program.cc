@@ -10,6 +10,8 @@ using Role = ResultSpec::Role;
 
 bool Site::is_home() const { return index_ == program_->index(); }
 
+bool Site::reaches_home() const { return is_home() || program_->call_.is_in_host_memory; }
+
 float* Site::Constant(float value, int64_t count) {
   auto* const values = Workspace<float>(count);
   Fill(values, count, value);
@@ -42,7 +44,7 @@ kernels::FloatsIn Site::Receive(kernels::FloatsIn from, int64_t count, int64_t m
 }
 
 void* Site::ReceiveBytes(const void* from, int64_t bytes, int64_t most) {
-  if (is_home()) return const_cast<void*>(from);
+  if (reaches_home()) return const_cast<void*>(from);
   std::byte* const to = WorkspaceBytes(most);
   Fetch(*program_, from, to, bytes);
   return to;
@@ -81,7 +83,7 @@ kernels::FloatsOut Shard::Gradient(std::string_view argument) {
   }
   const int64_t width = RowsOf(operand.shape).width;
   const kernels::FloatsOut at_home = From(program().Gradient(argument), rows_.first * width);
-  if (is_home()) return at_home;
+  if (reaches_home()) return at_home;
   const Shape shape = {rows_.count, width};
   const kernels::FloatsOut own = Workspace(at_home.type, shape);
   program().homeward_.push_back(

@@ -21,6 +21,8 @@ class Site {
  public:
   int index() const { return index_; }
   bool is_home() const;
+  // Whether its kernels may use home's memory, as home's own do, and those of CPUs.
+  bool reaches_home() const;
 
   template <class T>
   T* Workspace(int64_t count) {
@@ -42,7 +44,8 @@ class Site {
   // Copies what `source` wrote before the last Join, ahead of this site's kernels since then.
   void Fetch(const Site& source, const void* from, void* to, int64_t bytes);
 
-  // The same for `count` elements at home, into room for `most`. At home it gives them as they are.
+  // The same for `count` elements at home, into room for `most`. If it reaches home, it
+  // gives them as they are.
   template <class T>
   T* Receive(T* from, int64_t count, int64_t most) {
     return static_cast<T*>(

@@ -111,8 +111,9 @@ Part Distribute(const BoundCall& call, const HeadPlan& plan, const HeadInputs& i
   part.whole = {.loss = loss};
   if (call.wrt.empty()) return part;
   const int64_t normalizers = plan.rows() * NormalizerFloats(plan.formula());
-  part.whole.normalizers =
-      shard.Receive(inputs.whole.normalizers, plan.HasSoftmaxPass() ? 0 : normalizers, normalizers);
+  part.whole.normalizers = plan.HasSoftmaxPass()
+                               ? shard.Workspace<float>(normalizers)
+                               : shard.Receive(inputs.whole.normalizers, normalizers);
   part.upstream.values =
       shard.Receive(part.upstream.values, part.upstream.per_loss ? plan.rows() : 1);
   return part;

@@ -122,7 +122,7 @@ class Layer {
     for (const Shard& shard : shards_) {
       const auto [first, columns] = shard.rows();
       parts.push_back({From(whole, first), outputs_, 1});
-      if (shard.is_home()) continue;
+      if (shard.reaches_home()) continue;
       const kernels::FloatsOut packed =
           program_.Workspace(ResultType(whole.type), {rows_, columns});
       program_.Launch(kernels::CopyRows{.in = From(whole, first),

@@ -81,8 +81,8 @@ kernels::Lookup Table::Fetch() {
     const Share& share = shares_[shard.index()];
     const int64_t* const rows = Localize(From(distinct_.rows, share.distinct.first),
                                          share.distinct.count, share.most_distinct, shard);
-    gathered.push_back(shard.is_home() ? place_of(shard)
-                                       : shard.Workspace(type, {share.most_distinct, width}));
+    gathered.push_back(shard.reaches_home() ? place_of(shard)
+                                            : shard.Workspace(type, {share.most_distinct, width}));
     shard.Launch(kernels::Gather{{shard.Floats("weight"), width, rows, share.distinct.count},
                                  gathered.back()});
   }
@@ -94,7 +94,7 @@ kernels::Lookup Table::Fetch() {
   program_.Launch(number);
   program_.Join();
   for (const Shard& shard : shards_) {
-    if (shard.is_home()) continue;
+    if (shard.reaches_home()) continue;
     program_.Fetch(shard, gathered[shard.index()].data, place_of(shard).data,
                    ByteCount(type, {{shares_[shard.index()].distinct.count, width}}));
   }
