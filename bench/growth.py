@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import lossd.torch as lt
+import shards
 import wire
 from engine import timed_engine
 from processes import TimerProcess, connected, listening, server_command
@@ -36,6 +38,18 @@ def from_python(shape: tuple[int, int], *, sharing: bool) -> Start:
         return timer_of(step, HOST), pid
 
     return start
+
+
+def head_step(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
+    client, pid = connected(args, stack, sharing=True)
+    lt.set_client(client)
+    step = shards.head_step((512, 768, 50_257 * n))
+
+    def on_its_server() -> None:
+        lt.set_client(client)
+        step()
+
+    return timer_of(on_its_server, HOST), pid
 
 
 def put(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
@@ -69,6 +83,7 @@ GROWING: dict[str, Start] = {
             "linear_cross_entropy", head(512, 768, 50_257 * n), wrt=("input", "linear_weight")
         )
     ),
+    "A head's step, 50,257 classes": head_step,
     "From Python by shared memory, 512 rows, of 32,000": from_python(wire.LARGE, sharing=True),
     "From Python by TCP, 512 rows, of 32,000": from_python(wire.LARGE, sharing=False),
     "From Python by TCP, 32 rows, of 10": from_python(wire.SMALL, sharing=False),
