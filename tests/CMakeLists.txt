@@ -22,6 +22,7 @@ add_executable(lossd_tests
   cpp/phase_test.cc
   cpp/placement_test.cc
   cpp/same_bits_test.cc
+  cpp/shards_test.cc
   cpp/shared_tensors_test.cc
   cpp/store_test.cc
   cpp/timers_test.cc

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
@@ -33,7 +34,7 @@ Status Fill(NewTensor& tensor, const Tensor& values, const Layout& layout) {
 Layout LayOutLoaded(const Tensor& values, const Pool* pool, Relocation& relocation) {
   const Rows rows = RowsOf(values.shape);
   if (pool == nullptr)
-    return relocation.PlaceWhole({}, rows.count,
+    return relocation.PlaceWhole({}, values,
                                  [&](const Device*) { return std::ssize(values.bytes); });
   return {pool->devices,
           NeedsShards(pool->devices, rows.count, ByteCount(values.dtype, {{rows.width}}))};
@@ -56,7 +57,11 @@ Status Load(const Pools& pools, Store& store, const std::string& source, const P
   const std::string file = (std::filesystem::path(path) / "").parent_path().filename();
   Relocation relocation(pools, {});
   std::vector<NewTensor> loaded;
-  for (const auto& [name, values] : model.tensors) {
+  // The largest go first, since shards need room on every device.
+  std::vector<std::pair<std::string, Tensor>> by_size(model.tensors.begin(), model.tensors.end());
+  std::ranges::stable_sort(by_size, std::greater(),
+                           [](const auto& named) { return named.second.bytes.size(); });
+  for (const auto& [name, values] : by_size) {
     NewTensor& tensor = loaded.emplace_back(Naming{.name = name, .origin = "loaded from " + file},
                                             values.dtype, values.shape);
     if (const Status free = store.CheckNaming(tensor.naming); !free.ok()) {

@@ -84,11 +84,13 @@ std::vector<Device*> Relocation::DevicesFor(const std::vector<std::string>& form
   return {stand_in};
 }
 
-Layout Relocation::PlaceWhole(const std::vector<std::string>& former, int64_t rows, Needs needs) {
+Layout Relocation::PlaceWhole(const std::vector<std::string>& former, const Tensor& values,
+                              Needs needs) {
   const std::vector<Device*> devices = DevicesFor(former, needs);
   const Layout shards = ShardsOver(BoundsOf(former.empty() ? "" : former[0]).devices);
-  const bool needs_shards =
-      RoomLeft(*devices[0], needs) < 0 && shards.IsCut() && rows > kernels::kBlock;
+  const bool could_be_used = IsFloat(values.dtype) && values.shape.size() <= 2 &&
+                             RowsOf(values.shape).count > kernels::kBlock;
+  const bool needs_shards = could_be_used && shards.IsCut() && RoomLeft(*devices[0], needs) < 0;
   return needs_shards ? shards : Layout{devices};
 }
 

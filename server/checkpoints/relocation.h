@@ -20,9 +20,8 @@ class Relocation {
   Relocation(const Pools& pools, PoolLayout former);
 
   // For a tensor that was whole on the `former` devices. `needs` gives the bytes that it would add
-  // to a device. If none has room, it is sharded; or, with too few `rows`, goes where it will be
-  // refused.
-  Layout PlaceWhole(const std::vector<std::string>& former, int64_t rows, Needs needs);
+  // to a device. If none has room, a weight is sharded, and all else goes where it will be refused.
+  Layout PlaceWhole(const std::vector<std::string>& former, const Tensor& values, Needs needs);
 
   // Over what is now the narrowest pool that had all the `former` devices.
   Layout PlaceShards(const std::vector<std::string>& former) const;

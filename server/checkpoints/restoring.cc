@@ -36,6 +36,19 @@ class Plan {
     }
   }
 
+  // Shards need room on every device, so they go first, and then the largest, which may become
+  // shards.
+  Status PlaceAll(std::vector<NewTensor>& tensors) {
+    std::vector<Manifest::Entry> entries = snapshot_.manifest.residents;
+    std::ranges::stable_sort(entries, std::greater(), [&](const Manifest::Entry& entry) {
+      return std::pair(!entry.shards.empty(), snapshot_.residents.at(entry.key).bytes.size());
+    });
+    for (const Manifest::Entry& entry : entries) {
+      LOSSD_ASSIGN_OR_RETURN(tensors.emplace_back(), Place(entry));
+    }
+    return Ok{};
+  }
+
   Result<NewTensor> Place(const Manifest::Entry& entry) {
     const Tensor& values = snapshot_.residents.at(entry.key);
     NewTensor tensor = {.naming = {.name = entry.name, .replace = true, .origin = entry.origin},
@@ -46,10 +59,9 @@ class Plan {
                         .group = entry.group,
                         .optimizer = {.steps = entry.optimizer_steps}};
     const auto needs = [&](const Device* device) { return NewBytes(entry, device); };
-    const Layout layout =
-        entry.shards.empty()
-            ? relocation_.PlaceWhole(entry.devices, RowsOf(values.shape).count, needs)
-            : relocation_.PlaceShards(entry.shards);
+    const Layout layout = entry.shards.empty()
+                              ? relocation_.PlaceWhole(entry.devices, values, needs)
+                              : relocation_.PlaceShards(entry.shards);
     LOSSD_ASSIGN_OR_RETURN(tensor.values, Find(layout, values, entry, MemoryPart::kWeights));
     for (const auto& [name, key] : entry.optimizer_state) {
       const Tensor& state = snapshot_.state.at(key);
@@ -140,16 +152,28 @@ Status Restore(const Snapshot& snapshot, const Pools& pools, Job& job, const Aut
   std::erase_if(replaced, [&](const StoredPtr& s) { return !names.contains(s->info.name); });
   LOSSD_RETURN_IF_ERROR(job.CheckNobodyTrains(replaced, authority, "the restore would replace"));
 
+  // What is lost cannot be used or saved, and its other shards hold memory that the new cut needs.
+  const auto is_lost = [&](const StoredTensor& tensor) {
+    return names.contains(tensor.info.name) && tensor.values.layout().IsCut() &&
+           !tensor.CheckWhole("").ok();
+  };
+  const bool frees_first =
+      std::ranges::any_of(replaced, [&](const StoredPtr& s) { return is_lost(*s); });
+  if (frees_first) {
+    job.trainer().NoteTaken(replaced);
+    std::erase_if(replaced, [&](const StoredPtr& s) { return is_lost(*s); });
+    store.DeleteIf(is_lost);
+  }
+
   const ActingFor acting(Claimant::New(&store));
   Plan plan(snapshot, pools, replaced);
   std::vector<NewTensor> tensors;
-  for (const Manifest::Entry& entry : snapshot.manifest.residents) {
-    LOSSD_ASSIGN_OR_RETURN(tensors.emplace_back(), plan.Place(entry));
-  }
-  LOSSD_RETURN_IF_ERROR(cancellation.Check());
+  Status restored = plan.PlaceAll(tensors);
+  if (restored.ok()) restored = cancellation.Check();
+  if (!restored.ok() && !frees_first) return restored;
 
-  job.trainer().NoteTaken(replaced);
-  Status restored = plan.Fill();
+  if (!frees_first) job.trainer().NoteTaken(replaced);
+  if (restored.ok()) restored = plan.Fill();
   if (restored.ok()) restored = job.trainer().Restore(std::move(tensors), snapshot.manifest.groups);
   store.CountRestore();
   if (!restored.ok()) {

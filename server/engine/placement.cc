@@ -136,6 +136,8 @@ Violation Mismatch(const CheckedCall& call, const Arguments& placed, const Pool&
 
   std::string conflict = "the request is pinned to " + Describe(pool);
   if (!agreeing.empty()) conflict = AreOn(agreeing, right.name());
+  if (const CheckedArgument* const cut = FindCut(call); cut != nullptr && cut->IsOn(&right))
+    conflict = absl::StrCat(Quote(cut->name), " is ", cut->resident->values.layout().Describe());
   if (call.named_device != nullptr) conflict = "the call names " + right.name();
   const CheckedArgument* const firmest =
       *std::ranges::max_element(placed, {}, [&](const CheckedArgument* argument) {

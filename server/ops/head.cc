@@ -179,6 +179,8 @@ void EmitHeads(const BoundCall& call, Program& program, const HeadPlan& plan, He
       if (differentiates) three[1].loops.push_back(Differentiate(part, chunk, has_softmax));
     }
     for (const BlockSum& sum : input_gradients) sum.Finish(chunk, three[2]);
+    std::erase_if(three, [](const Stage& stage) { return stage.loops.empty(); });
+    if (three.empty()) three.emplace_back().Launch(home, {});
     return three;
   };
   // A call with no rows has one, empty chunk, which writes the gradients' zeros.

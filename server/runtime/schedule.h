@@ -49,7 +49,7 @@ struct Stage {
 // Stages that are made turn by turn, as a Loop's kernels are. They may take far longer than their
 // memory suggests, so they pause for other work.
 struct Repeat {
-  int64_t turns;  // At least one, each of at least one stage.
+  int64_t turns;  // At least one. Each has stages, and each of those a loop.
   std::function<std::vector<Stage>(int64_t turn)> stages;
 };
 

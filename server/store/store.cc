@@ -130,8 +130,7 @@ Status StoredTensor::CheckWhole(const std::string& field) const {
     absl::StrAppend(&failure.message, " Rows ", shard.start, " to ", shard.stop - 1, " of ",
                     DescribeResident(info.name, info.origin), " were there, and are lost.");
     failure.fix =
-        "restore a checkpoint, which shards it over the devices that are left; or replace the "
-        "tensor.";
+        "restore a checkpoint, which shards it over the devices that are left; or delete it.";
     return failure;
   }
   if (!lost) return Ok{};

@@ -105,7 +105,7 @@ Kernel AddTo(const Gradient& sum, const Gradient& part, int64_t width) {
                           .out_rows = sum.row_numbers(),
                           .out_count = sum.count};
   // A vector is quicker as one row.
-  if (part.rows == nullptr && width == 1) std::swap(add.count, add.width);
+  if (part.rows == nullptr && width <= 1) std::swap(add.count, add.width);
   return add;
 }
 
@@ -122,11 +122,15 @@ bool IsDueForASum(const std::vector<Gradient>& terms, int64_t width) {
 // What a term of the rows `from` has of the rows `to`. It is rare, so the host picks them.
 Result<Gradient> Slice(const Gradient& term, RowRange from, RowRange to, int64_t width,
                        Device& device) {
-  std::vector<int64_t> rows(term.count);
-  std::iota(rows.begin(), rows.end(), 0);
+  const int64_t skipped = term.rows == nullptr ? std::max<int64_t>(to.first - from.first, 0) : 0;
+  const int64_t count =
+      term.rows == nullptr ? std::min(from.end(), to.end()) - from.first - skipped : term.count;
+  std::vector<int64_t> rows(width == 0 ? 0 : count);
+  std::iota(rows.begin(), rows.end(), skipped);
   if (term.rows != nullptr) {
-    LOSSD_ASSIGN_OR_RETURN(const SharedBytes listed,
-                           term.rows->device->Download(term.rows, kIndex, term.count * kIndex));
+    LOSSD_ASSIGN_OR_RETURN(
+        const SharedBytes listed,
+        term.rows->device->Download(term.rows, kIndex, std::ssize(rows) * kIndex));
     std::ranges::copy(listed.bytes, reinterpret_cast<std::byte*>(rows.data()));
   }
   for (int64_t& row : rows) row += from.first - to.first;
@@ -137,7 +141,8 @@ Result<Gradient> Slice(const Gradient& term, RowRange from, RowRange to, int64_t
   rows.insert(rows.begin() + first, slice.count);
   LOSSD_RETURN_IF_ERROR(device.Upload(
       std::as_bytes(std::span(rows).subspan(first, 1 + slice.count)), *slice.rows, 0));
-  const BufferRange values = {term.values, first * width * kFloat, slice.values->size()};
+  const BufferRange values = {term.values, (skipped + first) * width * kFloat,
+                              slice.values->size()};
   LOSSD_RETURN_IF_ERROR(
       term.values != nullptr
           ? device.Copy(values, *slice.values, 0)

@@ -92,6 +92,7 @@ Result<std::vector<std::vector<Kernel>>> Optimizer::PrepareStep(StoredTensor& pa
     // A vector is quicker as one row, unless each row has its own state.
     if (rows.width == 1 && sum.rows == nullptr && !second.is_rowwise)
       std::swap(rows.count, rows.width);
+    if (rows.width == 0) continue;  // There can be very many such rows.
     kernels[shard].emplace_back(kernels::Update{
         .rule = rule,
         .rates = rates,

@@ -13,7 +13,7 @@ ROWS = 40_000
 @pytest.fixture(scope="module")
 def slow():
     """With the reference kernels, each call below would take many minutes."""
-    with Server("--devices=cpu:0,cpu:1", "--cpu_isa=scalar", "--memory_limit=2GiB") as server:
+    with Server("--devices=cpu:0,cpu:1", "--cpu_isa=scalar", "--memory_limit=3GiB") as server:
         yield server
 
 

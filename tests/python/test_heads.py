@@ -214,10 +214,12 @@ def test_errors(client, op, arguments, blame, says):
 def test_a_row_that_cannot_fit_is_refused_with_the_limit_that_would_do(client):
     weight = client.create(None, (40_000_000, 0))
     arguments = {"input": np.ones((1, 0), np.float32), "linear_weight": weight, "target": [0]}
-    with refused(
-        "LIMIT_EXCEEDED", "max_workspace_bytes", "linear_weight", says="at least 320000000"
-    ):
-        client.compute("linear_cross_entropy", arguments)
+    with refused("LIMIT_EXCEEDED", "max_workspace_bytes", "linear_weight") as caught:
+        client.compute("linear_cross_entropy", arguments, {"max_workspace_bytes": 1000})
+    least = int(caught.value.violations[0].expected.removeprefix("at least "))
+    assert least < 1 << 20  # Though the row's logits are 160 MB.
+    with refused("LIMIT_EXCEEDED", "max_workspace_bytes", "linear_weight"):
+        client.compute("linear_cross_entropy", arguments, {"max_workspace_bytes": least - 1})
 
 
 @pytest.mark.parametrize(
@@ -264,7 +266,9 @@ def test_a_limit_beyond_the_devices_memory_is_blamed(client):
         "target": [0] * 1000,
     }
     with refused("OUT_OF_MEMORY", "max_workspace_bytes", says="lower 'max_workspace_bytes'"):
-        client.compute("linear_cross_entropy", arguments, {"max_workspace_bytes": 1 << 40})
+        client.compute(
+            "linear_cross_entropy", arguments, {"max_workspace_bytes": 1 << 40}, wrt=["input"]
+        )
 
 
 @pytest.mark.once

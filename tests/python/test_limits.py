@@ -158,8 +158,10 @@ def test_a_long_call_blocks_no_other_pool_and_holds_no_work_past_its_deadline():
                     hasty.compute("lengths_to_offsets", arguments)
             with refused("DEADLINE_EXCEEDED"):
                 hasty.create("queued", 1000)
+            client.create("elsewhere", 1000, device="cpu:1")
             with refused("DEADLINE_EXCEEDED"):
-                hasty.get("square").move("cpu:0")
+                hasty.move("elsewhere", "cpu:0")
+            client.delete("elsewhere")
             eventually(lambda: memory_used(client) == held)
             eventually(lambda: client.describe().devices["cpu:0"].active_calls == 1)
             assert running.cancel()

@@ -121,6 +121,25 @@ def test_bad_indices_are_named_and_add_no_gradient(client):
     assert not table.numpy().any()
 
 
+def test_very_many_rows_of_nothing_cost_nothing(client):
+    rows = 200_000
+    head = {"input": np.zeros((rows, 1), np.float32), "target": np.full(rows, -100)}
+    head["linear_weight"] = client.create(None, (0, 1), sharded=True)
+    head["normalizers"] = np.zeros((rows, 3), np.float32)
+    asked = {"wrt": ["linear_weight"], "gradients_only": True}
+    result = client.compute("linear_cross_entropy", head, {"max_workspace_bytes": 1000}, **asked)
+    assert result.grads["linear_weight"].shape == (0, 1)
+
+    weight = client.create(None, (1 << 40, 0), device="cpu:0")
+    group = client.join_group([weight], "sgd")
+    layer = {"input": np.zeros((0, 0), np.float32), "weight": weight}
+    for change in (weight.refresh, weight.shard):
+        group.backward(2 * [backward("linear", layer, ["weight"])])
+        change()
+        group.step(lr=1)
+    assert weight.refresh().version == 3
+
+
 def test_lossctl_makes_shows_and_changes_shards(four, client, tmp_path):
     def lossctl(*words):
         return run(LOSSCTL, f"--server={four.address}", *words)
@@ -156,6 +175,11 @@ def test_a_modules_bias_teacher_and_copy_follow_its_weight(client):
     for parameter in [head.bias, table.weight, student.weight, tables["t"].weight]:
         assert parameter.resident.shards == head.weight.resident.shards
     assert copy.deepcopy(head).bias.resident.shards == head.weight.resident.shards
+    assert (
+        lt.nn.LinearKLDivLoss(2, ROWS, head.weight, sharded=True).weight.resident.devices
+        == FOUR[2:]
+    )
+    assert lt.nn.LinearKLDivLoss(2, ROWS, head.weight, pool="a").device in FOUR[:2]
     assert "sharded=True" in repr(head)
     assert head.shard("a").bias.resident.devices == FOUR[:2]
     assert head.place("cpu:3").bias.resident.devices == ["cpu:3"]
@@ -226,6 +250,17 @@ def test_a_whole_weight_that_no_longer_fits_is_restored_as_shards(tmp_path):
         assert len(train_large(server, 1, 2)[0]) == 1
 
 
+def test_small_tensors_leave_room_for_the_shards_of_large_ones(tmp_path):
+    with cpus(1, f"--data_dir={tmp_path}/data") as server, server.connect() as client:
+        client.create("a", (4 * BLOCK, 48))
+        client.create("b", (4 * BLOCK, 128))
+        client.checkpoints.save()
+    (file,) = tmp_path.glob("data/*-auto/residents.safetensors")
+    for flag in (f"--data_dir={tmp_path}/data", f"--load={file}"):
+        with cpus(4, "--memory_limit=4MiB", flag) as server, server.connect() as client:
+            assert [resident.devices for resident in client.list()] == [FOUR, FOUR]
+
+
 def test_shards_are_restored_in_their_pool_and_the_manifest_lists_them_apart(tmp_path):
     with cpus(4, "--pools=a=cpu:2,cpu:3", f"--data_dir={tmp_path}") as server:
         with server.connect() as client:
@@ -247,9 +282,10 @@ def test_shards_are_restored_in_their_pool_and_the_manifest_lists_them_apart(tmp
 @pytest.mark.skipif(not SIMULATOR.exists(), reason="lossd was built without nvcc")
 def test_a_failed_device_is_named_with_its_rows_and_a_restore_goes_on_without_it(tmp_path):
     env = environment("simulated", GPUSIM_FAULTS=str(tmp_path))
-    flags = "--failure_grace=1h", f"--data_dir={tmp_path}/data"
+    # The old shards and the new ones would not fit together.
+    flags = "--failure_grace=1h", f"--data_dir={tmp_path}/data", "--memory_limit=1MiB"
     with Server(*flags, env=env, status=1) as server, server.connect() as client:
-        table = client.create("t", (4 * BLOCK, 2), init="normal", sharded=True)
+        table = client.create("t", (4 * BLOCK, 26), init="normal", sharded=True)
         client.create("other", (4 * BLOCK, 2), sharded=True)
         values = table.numpy()
         client.checkpoints.save("good")

@@ -78,6 +78,12 @@ class Maker:
     seed: int | None = None
     beside: object = None  # Weights to join, if they are on the server and nothing else places.
 
+    def __post_init__(self) -> None:
+        if self.sharded and device_name(self.device):
+            message = "'sharded' is True, but must be False when 'device' is given."
+            fix = "leave one out; 'pool' chooses the devices of shards."
+            raise local_error("INVALID_OPTION", ["sharded", "device"], message, fix)
+
     def seeded(self, attribute: str, shape: tuple[int, ...], init: str, **options: Any) -> None:
         seed = int(torch.randint(2**62, (), device="cpu")) if self.seed is None else self.seed
         self.seed = seed + 1
@@ -146,7 +152,9 @@ class Maker:
                 is_follower = attribute != "weight" and len(shape) == 2 and "device" in where
                 if error.reason != "OUT_OF_MEMORY" or not is_follower or device_name(self.device):
                     raise
-            return make(name, origin=origin, pool=self.pool, sharded=True)
+            teacher = make(name, origin=origin, pool=self.pool, sharded=True)
+            self.module.weight.resident.shard(teacher._beside().get("pool"))
+            return teacher
 
         if self.name is None:
             return place(None)._deleted_with_handle(), True
@@ -162,9 +170,10 @@ class Maker:
         if attribute != "weight":
             return self.module.weight.resident._beside()
         other = getattr(self.beside, "resident", self.beside)
-        is_placed = self.device or self.pool or self.sharded or get_client().default_device
-        if isinstance(other, Resident) and not is_placed:
-            return other._beside()
+        if isinstance(other, Resident) and not (self.device or self.pool):
+            is_overruled = self.sharded or get_client().default_device
+            if other.shards or not is_overruled:
+                return other._beside()
         return {"device": self.device, "pool": self.pool, "sharded": self.sharded}
 
     def _attach(self, attribute: str, parameter: RemoteParameter) -> None:
@@ -179,18 +188,8 @@ class Maker:
                     f"leave 'device' out, and call .place({wanted!r}) on the module.",
                 )
         if self.sharded and not resident.shards:
-            resident.shard(self.pool)
-        is_teacher = attribute != "weight" and len(resident.shape) == 2
-        if is_teacher and not device_name(self.device):
-            _cut_alike(self.module.weight.resident, resident)
+            resident.shard(self._where(attribute).get("pool"))
         setattr(self.module, attribute, parameter)
-
-
-def _cut_alike(student: Resident, teacher: Resident) -> None:
-    """If only one is sharded, the other follows."""
-    for sharded, whole in ((student, teacher), (teacher, student)):
-        if sharded.shards and not whole.shards and (pool := sharded._beside().get("pool")):
-            whole.shard(pool)
 
 
 def sizes_of(name: str, matrix: Weights) -> tuple[int, int]:
