@@ -57,6 +57,23 @@ LOSSD_INLINE float TileSum(int64_t count, Term term) {
   return sums.Fold();
 }
 
+// TileSum of at most kSumLanes elements. Unrolled, its sums stay in registers, which is most of the
+// time of a table's narrow rows.
+template <class Term>
+LOSSD_INLINE float NarrowSum(int64_t count, Term term) {
+  LaneSums sums;
+  LOSSD_UNROLL
+  for (int64_t i = 0; i < kSumLanes; i += kLanes) {
+    if (i + kLanes <= count) {
+      sums.Add(i, term(i, WholeVector{}));
+    } else if (i < count) {
+      const ShortVector vector = {static_cast<int>(count - i)};
+      sums.Add(i, vector.Pad(term(i, vector), 0.0F));
+    }
+  }
+  return sums.Fold();
+}
+
 // Combines tile_sum(first, count) over the tiles of `total` elements.
 template <class Sum>
 LOSSD_INLINE float RowSum(int64_t total, Sum tile_sum) {
