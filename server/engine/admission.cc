@@ -63,13 +63,19 @@ int64_t RoomOn(const Device& device) {
   return usage.limit - usage.resident;
 }
 
-// A GPU needs far more rows at a time than a CPU to be kept busy.
+// A GPU needs far more rows at a time than a CPU to be kept busy. A CPU gets as much as its part of
+// the weight takes, so that a chunk's rows need not fall as the classes grow.
 void GrowWorkspace(AdmittedCall& call) {
-  constexpr int64_t kMostBytes = int64_t{8} << 30;
   if (!call.has_default_workspace) return;
-  int64_t limit = kMostBytes;
+  int64_t weight_bytes = 0;
+  for (const CheckedArgument& argument : call.arguments) {
+    const ArgumentSpec* const spec = FindNamed(*call.bound.form, argument.name);
+    if (spec != nullptr && spec->shardable)
+      weight_bytes += argument.bytes() / std::ssize(call.sites);
+  }
+  int64_t limit = int64_t{8} << 30;
   for (const Device* site : call.sites)
-    limit = std::min(limit, site->UsesHostMemory() ? 0 : RoomOn(*site) / 4);
+    limit = std::min({limit, RoomOn(*site) / 4, site->UsesHostMemory() ? weight_bytes : limit});
   if (limit > call.workspace_limit()) call.ResizeWorkspace(limit);
 }
 

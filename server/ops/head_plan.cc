@@ -18,7 +18,7 @@ using kernels::kBlock;
 constexpr char kLimitOption[] = "max_workspace_bytes";
 
 // With fewer rows at a time, reading the weight costs more than computing the logits again.
-constexpr int64_t kLeastRowsWorthKeeping = 96;
+constexpr int64_t kLeastRowsWorthKeeping = 192;
 
 int64_t FloatBytes(int64_t count, int64_t rows, int64_t width) {
   return ByteCount(DType::kFloat32, {{count, AlignedFloats(rows, width)}});
@@ -36,7 +36,8 @@ int64_t Largest(int64_t most, absl::FunctionRef<bool(int64_t)> fits) {
 OptionSpec MaxWorkspaceBytes() {
   return Integer(kLimitOption, int64_t{256} << 20,
                  "The most memory on each device for logits and for the kernels' own use. Left "
-                 "out, it follows the free memory: less on a small device, and more on a GPU. It "
+                 "out, it follows the free memory: less on a small device, and more on a GPU or "
+                 "for a large weight. It "
                  "never changes the bits.");
 }
 
