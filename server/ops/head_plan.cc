@@ -36,9 +36,7 @@ int64_t Largest(int64_t most, absl::FunctionRef<bool(int64_t)> fits) {
 OptionSpec MaxWorkspaceBytes() {
   return Integer(kLimitOption, int64_t{256} << 20,
                  "The most memory on each device for logits and for the kernels' own use. Left "
-                 "out, it follows the free memory: less on a small device, and more on a GPU or "
-                 "for a large weight. It "
-                 "never changes the bits.");
+                 "out, it follows the free memory. It never changes the bits.");
 }
 
 HeadPlan::HeadPlan(const BoundCall& call, kernels::HeadFormula formula,

@@ -262,10 +262,10 @@ def test_small_tensors_leave_room_for_the_shards_of_large_ones(tmp_path):
 
 
 def test_shards_are_restored_in_their_pool_and_the_manifest_lists_them_apart(tmp_path):
-    with cpus(4, "--pools=a=cpu:2,cpu:3", f"--data_dir={tmp_path}") as server:
-        with server.connect() as client:
-            values = client.create("t", (ROWS, 2), init="normal", pool="a", sharded=True).numpy()
-            client.checkpoints.save()
+    flags = "--pools=a=cpu:2,cpu:3", f"--data_dir={tmp_path}"
+    with cpus(4, *flags) as server, server.connect() as client:
+        values = client.create("t", (ROWS, 2), init="normal", pool="a", sharded=True).numpy()
+        client.checkpoints.save()
     folder = max(tmp_path.glob("*-auto"))
     (entry,) = json.loads((folder / "manifest.json").read_text())["residents"]
     assert (entry["devices"], entry["shards"]) == (["cpu:2"], FOUR[2:])

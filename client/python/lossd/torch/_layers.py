@@ -2,8 +2,8 @@
 
 `device` is one of the server's. With a `name`, the weights are the residents NAME.weight and
 NAME.bias, which outlive the client and go into checkpoints; if the server has them, they are used.
-`seed` fixes their start, and is by default drawn from PyTorch's generator. If they are `sharded`, or
-name no device and fit on none, their rows are cut over the devices of `pool`.
+`seed` fixes their start, and is by default drawn from PyTorch's generator. If they are `sharded`,
+or name no device and fit on none, their rows are cut over the devices of `pool`.
 """
 
 from __future__ import annotations
