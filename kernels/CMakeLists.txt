@@ -26,6 +26,7 @@ if(LOSSD_HAS_CUDA)
     cuda/distinct_rows.cu
     cuda/elementwise_loss.cu
     cuda/generate.cu
+    cuda/hard_sums.cc
     cuda/head_loss.cu
     cuda/indices.cu
     cuda/lookup.cu
@@ -35,7 +36,9 @@ if(LOSSD_HAS_CUDA)
     cuda/selections.cu
     cuda/sort.cu
     cuda/sums.cu
+    cuda/tensor_cores.cc
     cuda/update.cu)
+  target_link_libraries(lossd_cuda_kernels PUBLIC ${CMAKE_DL_LIBS})
   target_include_directories(lossd_cuda_kernels PUBLIC ${PROJECT_SOURCE_DIR}/common/include)
   lossd_compile_as_cuda(lossd_cuda_kernels ${LOSSD_CUDA_ARCHITECTURES})
 endif()

@@ -33,11 +33,20 @@ constexpr int NormalizerFloats(HeadFormula formula) {
   return formula == HeadFormula::kCrossEntropy ? 3 : 5;
 }
 
+// What turns the sums of an ExactProduct that `may_defer` into logits. A GPU applies it as it reads
+// them, which spares it a pass. A CPU's product never defers, so a CPU ignores it.
+struct DeferredSteps {
+  const float* rows = nullptr;  // Null if the logits are there already.
+  const float* classes = nullptr;
+  FloatsIn bias;  // Optional.
+};
+
 struct SummarizeBlock {
   HeadLoss loss;
   int64_t block = 0;  // Its classes start at block * kBlock; the last block may be short.
   const float* logits[HeadLoss::kMostHeads] = {};  // Each [rows, the block's classes], contiguous.
   float* summaries = nullptr;                      // This block's: [rows, SummaryFloats].
+  DeferredSteps steps[HeadLoss::kMostHeads];
 };
 
 struct MergeBlocks {
@@ -58,6 +67,7 @@ struct BlockGradient {
   bool wanted[HeadLoss::kMostHeads] = {};  // Whose gradients replace their logits.
   const float* normalizers = nullptr;      // May come from a client: any bits must be safe.
   Upstream upstream;
+  DeferredSteps steps[HeadLoss::kMostHeads];
 };
 
 }  // namespace lossd::kernels

@@ -18,11 +18,14 @@
 
 namespace lossd::kernels::cuda {
 
+class TensorCores;
+
 struct LaunchContext {
   cudaStream_t stream = nullptr;  // Of the thread's current device.
   int multiprocessors = 1;        // Shapes the grids, and never changes the bits.
   std::byte* scratch = nullptr;   // Device memory, aligned to 8.
   int64_t scratch_bytes = 0;      // ScratchBytes. A product makes do with less, at a cost in speed.
+  TensorCores* tensor_cores = nullptr;  // Optional, and of that stream. It never changes the bits.
 };
 
 // Each queues its kernels and returns. The arguments may lie at any alignment of their type, but

@@ -75,6 +75,20 @@ class Row {
     });
   }
 
+ protected:
+  // Replaces each element of a kept row's input with change(element, position).
+  template <class Change>
+  LOSSD_DEVICE void Map(int n, Change change) {
+    static_assert(Shape::kKeepsRow);
+    Shape::ForEachTile(operands_.width, width_per_warp_, [&](int64_t first) {
+      const Tile<kWarp> tile = TileFrom(first, operands_.width);
+      tile.ForEach([&](int q, int c) {
+        if (!tile[q].Has(c)) return;
+        values_[n][q][c] = change(values_[n][q][c], static_cast<int>(first) + tile[q].Position(c));
+      });
+    });
+  }
+
  private:
   template <class Body>
   static LOSSD_DEVICE void ForEachInput(Body body) {

@@ -306,26 +306,28 @@ LOSSD_INLINE RowOperands LogitsOf(const Args& args, int64_t index) {
 }
 
 // The rest do one row of each primitive. Where several threads share the row, all call them, and
-// `stores` is true for one.
+// `stores` is true for one. `extras` go to the Row's constructor.
 
-template <class Formula, class Row>
-LOSSD_INLINE void RunRow(const SummarizeBlock& args, int64_t index, bool stores = true) {
+template <class Formula, class Row, class... Extras>
+LOSSD_INLINE void RunRow(const SummarizeBlock& args, int64_t index, bool stores = true,
+                         const Extras&... extras) {
   using Summary = typename Formula::Summary;
   RowOperands operands = LogitsOf<Formula>(args, index);
   operands.is_read |= Formula::kPredicts;
-  Row row(operands);
+  Row row(operands, extras...);
   Summary summary = {};
   if (operands.is_read) summary = Formula::Summarize(args.loss, args.block, index, row);
   if (stores) reinterpret_cast<Summary*>(args.summaries)[index] = summary;
 }
 
-template <class Formula, class Row>
-LOSSD_INLINE void RunRow(const BlockGradient& args, int64_t index, bool /*stores*/ = true) {
+template <class Formula, class Row, class... Extras>
+LOSSD_INLINE void RunRow(const BlockGradient& args, int64_t index, bool /*stores*/ = true,
+                         const Extras&... extras) {
   RowOperands operands = LogitsOf<Formula>(args, index);
   LOSSD_UNROLL
   for (int n = 0; n < Formula::kHeads; ++n)
     operands.gradients[n] = {args.wanted[n] ? args.logits[n] : nullptr};
-  Row row(operands);
+  Row row(operands, extras...);
   if (!operands.is_read) return row.Clear();
   const auto* const normalizers =
       reinterpret_cast<const typename Formula::Normalizer*>(args.normalizers);

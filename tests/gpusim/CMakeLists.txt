@@ -27,6 +27,8 @@ target_link_options(gpusim PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
 target_link_libraries(gpusim PRIVATE Threads::Threads)
 
+add_subdirectory(cublas_lt)
+
 # These run only on the simulator, so they need no machine code.
 add_executable(inexact_program tests/inexact_program.cu)
 lossd_compile_as_cuda(inexact_program)

@@ -6,7 +6,9 @@
 
 #include <dlfcn.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace gpusim {
 
@@ -17,7 +19,14 @@ struct Traffic {
   // The same, with each instruction rounded up to the 32-byte sectors that it touches.
   int64_t sector_bytes = 0;
   int64_t peer_bytes = 0;  // Copied straight from one GPU to another.
+  // PTX instructions, each counted for all 32 threads of its warp, as a GPU issues it.
+  int64_t instructions = 0;
+  int64_t launches = 0;
+  int64_t waits = 0;  // Of the host, for a stream or an event.
 };
+
+// Gives the host's address of a device's bytes, after the checks that a kernel's access gets.
+using DeviceBytes = std::function<std::byte*(const void* address, size_t size)>;
 
 struct Control {
   // What all devices moved since the last call. The first call starts the counting.
@@ -26,6 +35,12 @@ struct Control {
   int (*report_unused_kernels)();
   // Why the simulator would refuse this PTX; empty if it would not. Valid until the next call.
   const char* (*refusal_of)(const char* ptx);
+
+  // For stand-ins of libraries. `work` runs as late as a kernel would, and its bytes do not count.
+  // If it returns a text, that is a sticky error. The result is a cudaError_t.
+  int (*launch_on_host)(void* stream, std::function<const char*(const DeviceBytes&)> work);
+  // Whether the thread's device has that file in GPUSIM_FAULTS.
+  bool (*suffers)(const char* fault);
 };
 
 inline const Control* FindControl() {

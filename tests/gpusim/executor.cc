@@ -25,6 +25,7 @@ class WarpRunner {
 
   Warp& warp() { return warp_; }
   const Instruction& current() const { return code_[pc_]; }
+  int64_t issued() const { return issued_; }
 
   void Restart() {
     alive_ = threads_;
@@ -58,6 +59,7 @@ class WarpRunner {
   bool RunGroup(Mask mask, int64_t limit) {
     while (pc_ < limit) {
       const Instruction& instruction = code_[pc_];
+      ++issued_;
       const Mask active = instruction.guarded ? mask & GuardOf(instruction) : mask;
       if (instruction.flow == Flow::kNext) {
         if (active != 0) instruction.run(instruction, warp_, active);
@@ -126,6 +128,7 @@ class WarpRunner {
   Mask threads_;
   Mask alive_ = 0;
   int64_t pc_ = 0;
+  int64_t issued_ = 0;
   std::vector<Group> groups_;  // By pc.
 };
 
@@ -199,7 +202,7 @@ void CheckLimits(const Launch& launch) {
   check(shared_bytes <= 48 << 10, "too much shared memory");
 }
 
-void Execute(const Launch& launch, GlobalView& global) {
+int64_t Execute(const Launch& launch, GlobalView& global) {
   SharedMemory shared(*launch.kernel, launch.dynamic_shared_bytes);
   std::vector<WarpRunner> runners = MakeWarps(launch, shared, global);
   for (uint64_t block = Volume(launch.blocks); block-- > 0;) {
@@ -211,6 +214,9 @@ void Execute(const Launch& launch, GlobalView& global) {
     }
     while (RunToBarrier(*launch.kernel, runners)) shared.PassBlockBarrier();
   }
+  int64_t issued = 0;
+  for (const WarpRunner& runner : runners) issued += runner.issued();
+  return issued;
 }
 
 }  // namespace gpusim

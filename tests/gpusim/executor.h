@@ -22,8 +22,8 @@ struct Launch {
 void CheckLimits(const Launch& launch);
 
 // Runs the blocks one at a time, last first, since a kernel may rely on no order. Throws a Fault
-// that names the kernel and the instruction.
-void Execute(const Launch& launch, GlobalView& global);
+// that names the kernel and the instruction. Returns the instructions that its warps issued.
+int64_t Execute(const Launch& launch, GlobalView& global);
 
 }  // namespace gpusim
 

@@ -65,6 +65,12 @@ void AddFloatInstructions(InstructionSet& set) {
   set["cvt.rzi.s32.f32"] = Lanewise([](float a) {
     return std::isnan(a) ? 0 : static_cast<int32_t>(std::clamp<double>(a, INT32_MIN, INT32_MAX));
   });
+  set["cvt.rzi.u32.f32"] = Lanewise([](float a) {
+    return std::isnan(a) ? 0 : static_cast<uint32_t>(std::clamp<double>(a, 0, UINT32_MAX));
+  });
+  set["cvt.rni.f32.f32"] = Lanewise([](float a) { return WithGpuNan(std::nearbyint(a)); });
+  set["cvt.rmi.f32.f32"] = Lanewise([](float a) { return WithGpuNan(std::floor(a)); });
+  set["cvt.rpi.f32.f32"] = Lanewise([](float a) { return WithGpuNan(std::ceil(a)); });
   set["cvt.rn.f16.f32"] = Lanewise([](float a) { return ToHalf(a); });
   set["cvt.f32.f16"] = Lanewise([](uint16_t a) { return FromHalf(a); });
   AddComparisons(set);

@@ -70,6 +70,9 @@ void Machine::AddTraffic(const Traffic& traffic) {
   traffic_.bytes += traffic.bytes;
   traffic_.sector_bytes += traffic.sector_bytes;
   traffic_.peer_bytes += traffic.peer_bytes;
+  traffic_.instructions += traffic.instructions;
+  traffic_.launches += traffic.launches;
+  traffic_.waits += traffic.waits;
 }
 
 Traffic Machine::TakeTraffic() {

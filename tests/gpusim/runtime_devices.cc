@@ -82,6 +82,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return Call([&] {
+    Machine::Get().AddTraffic({.waits = 1});
     CUstream_st::Of(stream).queue.RunUntil(stream->queue.End());
     stream->device->CheckAlive();
   });
@@ -125,6 +126,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return Call([&] {
+    Machine::Get().AddTraffic({.waits = 1});
     CUevent_st::Of(event).Latest().Reach();
     event->device->CheckAlive();
   });

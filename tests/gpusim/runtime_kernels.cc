@@ -49,11 +49,28 @@ void Run(const Launch& launch, const Device& device) {
   }
   device.InjectStickyError();
   Machine& machine = Machine::Get();
-  Traffic traffic;
+  Traffic traffic = {.launches = 1};
   GlobalView global(machine.memory(), device.ordinal,
                     machine.counts_traffic() ? &traffic : nullptr);
-  Execute(launch, global);
+  traffic.instructions = Execute(launch, global) * kLanes;
   machine.AddTraffic(traffic);
+}
+
+int LaunchOnHost(void* handle, std::function<const char*(const DeviceBytes&)> work) {
+  return Call([&] {
+    CUstream_st& stream = CUstream_st::Of(static_cast<cudaStream_t>(handle));
+    Require(stream.device == &Machine::Get().Current(), cudaErrorInvalidResourceHandle,
+            "wrong device: the stream is not of the thread's current device");
+    stream.Enqueue([work = std::move(work), device = stream.device] {
+      device->InjectStickyError();
+      GlobalView global(Machine::Get().memory(), device->ordinal);
+      const char* const problem = work([&](const void* address, size_t size) {
+        return global.Bytes(reinterpret_cast<uintptr_t>(address), size);
+      });
+      Require(problem == nullptr, cudaErrorLaunchFailure, problem);
+      Machine::Get().AddTraffic({.launches = 1});
+    });
+  });
 }
 
 int ReportUnusedKernels() {
@@ -86,8 +103,12 @@ using gpusim::Require;
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
-extern const gpusim::Control kGpusimControl = {[] { return Machine::Get().TakeTraffic(); },
-                                               gpusim::ReportUnusedKernels, gpusim::RefusalOf};
+extern const gpusim::Control kGpusimControl = {
+    .take_traffic = [] { return Machine::Get().TakeTraffic(); },
+    .report_unused_kernels = gpusim::ReportUnusedKernels,
+    .refusal_of = gpusim::RefusalOf,
+    .launch_on_host = gpusim::LaunchOnHost,
+    .suffers = [](const char* fault) { return Machine::Get().Current().Suffers(fault); }};
 
 // Every kernel is decoded here, launched or not, and one inexact instruction ends the program.
 void** __cudaRegisterFatBinary(void* wrapper) {

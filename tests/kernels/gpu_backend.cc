@@ -29,10 +29,13 @@ GpuBackend::GpuBackend(int ordinal) {
   uint64_t keep_all = UINT64_MAX;  // As the server does.
   CheckCuda(cudaDeviceGetDefaultMemPool(&pool, ordinal));
   CheckCuda(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep_all));
+  CheckCuda(tensor_cores_->Start(context_.stream, ordinal));
+  UseTensorCores(true);
 }
 
 // These fail only after a failure that has been thrown already.
 GpuBackend::~GpuBackend() {
+  tensor_cores_.reset();
   cudaStreamDestroy(context_.stream);
   cudaFreeHost(pinned_);
 }

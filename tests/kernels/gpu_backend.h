@@ -1,9 +1,11 @@
 #ifndef LOSSD_TESTS_KERNELS_GPU_BACKEND_H_
 #define LOSSD_TESTS_KERNELS_GPU_BACKEND_H_
 
+#include <memory>
 #include <string>
 
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/tensor_cores.h"
 #include "tests/kernels/backend.h"
 
 namespace lossd::kernels {
@@ -33,7 +35,11 @@ class GpuBackend final : public Backend {
   void Run(const Kernel& kernel) override;
   void Clear() override;
 
+  const cuda::TensorCores& tensor_cores() const { return *tensor_cores_; }
+  void UseTensorCores(bool uses) { context_.tensor_cores = uses ? tensor_cores_.get() : nullptr; }
+
  private:
+  std::unique_ptr<cuda::TensorCores> tensor_cores_ = std::make_unique<cuda::TensorCores>();
   std::string name_;
   cuda::LaunchContext context_;
   std::byte* pinned_ = nullptr;

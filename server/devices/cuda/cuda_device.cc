@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "kernels/cuda/any_kernel.h"
+#include "kernels/cuda/tensor_cores.h"
 #include "server/devices/cuda/staging.h"
 #include "server/devices/work_queue.h"
 
@@ -20,13 +21,17 @@ class CudaStream final : public Stream {
 
   cudaError_t Start() {
     LOSSD_CUDA_TRY(gpu_.NewPinned(words_, kMostWords * sizeof(int64_t)));
-    return gpu_.NewStream(stream_);
+    LOSSD_CUDA_TRY(gpu_.NewStream(stream_));
+    return tensor_cores_.Start(stream_, gpu_.ordinal());
   }
+
+  // Thread-safe.
+  std::string DescribeProducts() const { return tensor_cores_.Description(); }
 
   void Launch(const Kernel& kernel, Scratch scratch) override {
     Queue("launching a kernel", [&] {
       return kernels::cuda::LaunchAny(
-          kernel, {stream_, multiprocessors_, scratch.data(), std::ssize(scratch)});
+          kernel, {stream_, multiprocessors_, scratch.data(), std::ssize(scratch), &tensor_cores_});
     });
   }
 
@@ -69,6 +74,7 @@ class CudaStream final : public Stream {
   Gpu& gpu_;
   const int multiprocessors_;
   cudaStream_t stream_ = nullptr;
+  kernels::cuda::TensorCores tensor_cores_;
   std::byte* words_ = nullptr;  // Pinned.
   std::vector<int64_t*> readers_;
   bool busy_ = false;
@@ -98,7 +104,9 @@ class CudaDevice final : public Device {
     });
   }
 
-  std::string Description() const override { return description_; }
+  std::string Description() const override {
+    return absl::StrCat(description_, ", ", stream_.DescribeProducts());
+  }
   Status Health() const override { return gpu_->Health(); }
 
   Status Upload(ByteSpan bytes, const Buffer& to, int64_t offset) override {
