@@ -16,6 +16,9 @@ COPY . .
 RUN --mount=type=cache,target=/ccache \
     if command -v nvcc; then cuda=ON; else cuda=OFF; fi \
     && CCACHE_DIR=/ccache CMAKE_FLAGS=-DLOSSD_CUDA=$cuda scripts/bundle /out \
+    && if [ $cuda = ON ]; then \
+        cp /usr/local/cuda/lib64/libcublasLt.so.13 /out/lib/ \
+        && echo 'So is libcublasLt.so.13.' >>/out/licences/cuda.txt; fi \
     && rm -r build
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 import torch
 
 import engine
+import gpu_targets
 import growth
 import heads
 import neighbours
+import precisions
 import scaling
 import shards
 import tables
@@ -31,6 +33,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--isa", default="auto", help="lossd's instruction set")
     parser.add_argument("--turns", type=int, default=21, help="how often each side is timed")
     parser.add_argument("--only", default="", help="run the work whose name holds this")
+    parser.add_argument(
+        "--shrink", type=int, default=1, help="divides the GPU targets' head, to try"
+    )
     parser.add_argument("--chart", type=Path, help="an .svg or .png to draw the ratios in")
     args = parser.parse_args()
     args.torch_device = torch.device(args.torch_device or args.device)
@@ -63,6 +68,9 @@ def main() -> None:
         peers = start_peers(args, stack)
         for part in (engine, wire, heads, tables) if on_cpu else (engine, heads, tables):
             part.run(args, peers, report)
+        if not on_cpu:
+            gpu_targets.run(args, peers)
+    precisions.run(args, report)
     if on_cpu:
         scaling.run(args, report)
         shards.run(args, report)

@@ -79,10 +79,6 @@ def measure(workload: Workload, args: argparse.Namespace, peers: Peers) -> Race:
 
 
 def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
-    # The wheel has the server, but not the engine's timer.
-    if not (args.programs / "engine_timer").exists():
-        print("SKIPPED, for lack of engine_timer: the engine alone.")
-        return
     report.start_races()
     for workload in WORKLOADS:
         if report.wants(workload.name):

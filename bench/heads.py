@@ -13,12 +13,29 @@ from pytorch_forms import forms_of, head_step
 from race import race
 from report import Report
 from timing import HOST, timer_of
-from workloads import AGAINST_BFLOAT16, BFLOAT16_HEAD, Step, Tensors, head
+from workloads import AGAINST_BFLOAT16, BFLOAT16_HEAD, HAS_BFLOAT16, Step, Tensors, head
 
-# Each has its size, and whether the peer's products are in bfloat16.
+# Each has its size, whether the peer's products are in bfloat16, and lossd's precision and target.
 STEPS = {
-    "A head's step by shared memory: 2,048 x 768 x 50,257": ((2048, 768, 50_257), False),
-    f"A head's step by shared memory, {AGAINST_BFLOAT16}": (BFLOAT16_HEAD, True),
+    "A head's step by shared memory: 2,048 x 768 x 50,257": (
+        (2048, 768, 50_257),
+        False,
+        "highest",
+        None,
+    ),
+    f"A head's step by shared memory, {AGAINST_BFLOAT16}": (BFLOAT16_HEAD, True, "highest", None),
+    f"medium: a head's step by shared memory, {AGAINST_BFLOAT16}": (
+        BFLOAT16_HEAD,
+        True,
+        "medium",
+        1,
+    ),
+    "medium: a head's step by shared memory, against bfloat16, 2,048 x 768 x 50,257": (
+        (2048, 768, 50_257),
+        True,
+        "medium",
+        1,
+    ),
 }
 
 
@@ -40,18 +57,20 @@ def remote_step(criterion: lt.nn.LinearCrossEntropyLoss, tensors: Tensors) -> St
 
 def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
     report.start_races()
-    for name, (size, in_bfloat16) in STEPS.items():
+    for name, (size, in_bfloat16, precision, target) in STEPS.items():
         if not report.wants(name):
             continue
         torch.manual_seed(0)
         tensors, device = head(*size)(), args.torch_device
         make = functools.partial(head_step, tensors, device, in_bfloat16)
         forms = forms_of("linear_cross_entropy", make, peers, device, in_bfloat16=in_bfloat16)
+        if in_bfloat16 and size != BFLOAT16_HEAD and not HAS_BFLOAT16:
+            forms = [form for form in forms if form.name == "chunked"]  # The others take minutes.
         with ExitStack() as stack:
             lt.set_client(connected(args, stack, sharing=True)[0])
             criterion = lt.nn.LinearCrossEntropyLoss.from_pretrained(
-                tensors["linear_weight"], freeze=False
+                tensors["linear_weight"], freeze=False, precision=precision
             )
             step = remote_step(criterion, tensors)
             results = {**step(), "weight": criterion.weight.pull()}
-            report.add_race(name, race(timer_of(step, HOST), results, forms, args.turns), None)
+            report.add_race(name, race(timer_of(step, HOST), results, forms, args.turns), target)

@@ -42,13 +42,15 @@ def server_command(args: argparse.Namespace, listen: str = "127.0.0.1:0") -> lis
 
 
 def connected(
-    args: argparse.Namespace, stack: ExitStack, *, sharing: bool
+    args: argparse.Namespace, stack: ExitStack, *, sharing: bool, memory_limit: int | None = None
 ) -> tuple[lossd.Client, int]:
     """A client of a new server, and that server's process id."""
     command = server_command(args)
     if sharing:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         command = [*server_command(args, f"unix:{folder}/socket"), "--shared_memory"]
+    if memory_limit is not None:
+        command.append(f"--memory_limit={memory_limit}")
     server = stack.enter_context(listening(command))
     return stack.enter_context(lossd.connect(server.address)), server.pid
 

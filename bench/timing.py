@@ -30,10 +30,10 @@ def timer_of(step: Callable[[], object], device: torch.device) -> Timer:
     return lambda count: [once() for _ in range(count)]
 
 
-def check_agreement(ours: Tensors, theirs: Tensors) -> None:
-    """A fast wrong answer must not count."""
+def check_agreement(ours: Tensors, theirs: Tensors, *, is_rounded: bool = False) -> None:
+    """A fast wrong answer must not count. `is_rounded` gives ours the tolerance of bfloat16."""
     for name, expected in theirs.items():
-        tolerance = 2e-2 if expected.dtype == torch.bfloat16 else 1e-4
+        tolerance = 2e-2 if is_rounded or expected.dtype == torch.bfloat16 else 1e-4
         error = (ours[name].float() - expected.float().cpu()).abs().max()
         if not error <= tolerance * expected.abs().max().item():
             raise SystemExit(f"lossd and its peer disagree on '{name}' by {error}")

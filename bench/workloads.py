@@ -9,10 +9,10 @@ Tensors = dict[str, torch.Tensor]
 Step = Callable[[], Tensors]
 
 # Without instructions for bfloat16, the peer is many times slower in it, and so gets a small head.
-_HAS_BFLOAT16 = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
-BFLOAT16_HEAD = 512, 768, 50_257 if _HAS_BFLOAT16 else 8192
+HAS_BFLOAT16 = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
+BFLOAT16_HEAD = 512, 768, 50_257 if HAS_BFLOAT16 else 8192
 AGAINST_BFLOAT16 = "against {}bfloat16, {:,} x {:,} x {:,}".format(
-    "" if _HAS_BFLOAT16 else "emulated ", *BFLOAT16_HEAD
+    "" if HAS_BFLOAT16 else "emulated ", *BFLOAT16_HEAD
 )
 
 

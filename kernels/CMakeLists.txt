@@ -4,6 +4,7 @@ add_library(lossd_reference STATIC
   cpu/scratch.cc
   reference/cross_entropy.cc
   reference/elementwise_loss.cc
+  reference/exact_product.cc
   reference/generate.cc
   reference/head_loss.cc
   reference/indices.cc
@@ -25,12 +26,15 @@ if(LOSSD_HAS_CUDA)
     cuda/cross_entropy.cu
     cuda/distinct_rows.cu
     cuda/elementwise_loss.cu
+    cuda/exact_product.cu
     cuda/generate.cu
     cuda/hard_sums.cc
     cuda/head_loss.cu
     cuda/indices.cu
     cuda/lookup.cu
+    cuda/outliers.cu
     cuda/product.cu
+    cuda/rounding.cu
     cuda/row_loss.cu
     cuda/scan.cu
     cuda/selections.cu
@@ -58,22 +62,26 @@ endif()
 add_library(lossd_kernels STATIC cpu/dispatch.cc)
 target_link_libraries(lossd_kernels PUBLIC lossd_reference PRIVATE hwy::hwy)
 
-# Builds the vector kernels for one instruction set, in the namespace lossd::kernels::<isa>.
-function(lossd_add_isa isa highway_target)
-  add_library(lossd_kernels_${isa} OBJECT
-    cpu/copy_rows.cc
-    cpu/cross_entropy.cc
-    cpu/cross_entropy_across_rows.cc
-    cpu/elementwise_loss.cc
-    cpu/generate.cc
-    cpu/head_loss.cc
-    cpu/kernels.cc
-    cpu/lookup.cc
-    cpu/product.cc
-    cpu/row_loss.cc
-    cpu/sums.cc
-    cpu/tiles.cc
-    cpu/update.cc)
+set(vector_sources
+  cpu/copy_rows.cc
+  cpu/cross_entropy.cc
+  cpu/cross_entropy_across_rows.cc
+  cpu/elementwise_loss.cc
+  cpu/exact_product.cc
+  cpu/generate.cc
+  cpu/head_loss.cc
+  cpu/kernels.cc
+  cpu/lookup.cc
+  cpu/product.cc
+  cpu/rounding.cc
+  cpu/row_loss.cc
+  cpu/sums.cc
+  cpu/tiles.cc
+  cpu/update.cc)
+
+# Builds vector kernels for one instruction set, in the namespace lossd::kernels::<isa>.
+function(lossd_add_isa isa highway_target sources)
+  add_library(lossd_kernels_${isa} OBJECT ${sources})
   target_include_directories(lossd_kernels_${isa} PRIVATE ${PROJECT_SOURCE_DIR}/common/include)
   target_link_libraries(lossd_kernels_${isa} PRIVATE hwy::hwy)
   target_compile_definitions(lossd_kernels_${isa} PRIVATE
@@ -81,13 +89,15 @@ function(lossd_add_isa isa highway_target)
   # Optimised in every build type, so that no inline function gets a copy of its own here.
   target_compile_options(lossd_kernels_${isa} PRIVATE -O3 -fno-exceptions ${exact_math} ${ARGN})
   target_sources(lossd_kernels PRIVATE $<TARGET_OBJECTS:lossd_kernels_${isa}>)
-  set_property(GLOBAL APPEND PROPERTY LOSSD_ISAS ${isa})
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul -mtune=skylake)
-  lossd_add_isa(avx2 HWY_AVX2 ${avx2_flags} -mno-avx512f)
-  lossd_add_isa(avx512 HWY_AVX3 ${avx2_flags} -mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw)
+  lossd_add_isa(avx2 HWY_AVX2 "${vector_sources}" ${avx2_flags} -mno-avx512f)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512cd -mavx512vl -mavx512dq -mavx512bw)
+  lossd_add_isa(avx512 HWY_AVX3 "${vector_sources}" ${avx512_flags})
+  lossd_add_isa(avx512_vnni HWY_AVX3_DL "cpu/exact_product.cc;cpu/tiles.cc" ${avx512_flags} -mavx512vnni
+    -mavx512vbmi -mavx512vbmi2 -mavx512vpopcntdq -mavx512bitalg -mgfni -mvaes -mvpclmulqdq)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  lossd_add_isa(neon HWY_NEON -march=armv8-a+crypto)
+  lossd_add_isa(neon HWY_NEON "${vector_sources}" -march=armv8-a+crypto)
 endif()

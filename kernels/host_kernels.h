@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/exact_primitives.h"
 #include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
 
@@ -29,6 +30,8 @@ struct HostKernels {
   void (*block_gradient)(const BlockGradient&, Range rows);
   void (*elementwise_loss)(const ElementwiseLoss&, Range tiles);
   void (*product)(const Product&, Range rows, Range columns, float* scratch);
+  void (*round_lines)(const RoundLines&, Range lines, float* scratch);
+  void (*exact_product)(const ExactProduct&, Range rows, Range columns, float* scratch);
   void (*gather)(const Gather&, Range positions);
   void (*bag)(const Bag&, Range bags);
   void (*segment_sum)(const SegmentSum&, Range sorted_positions);
@@ -38,15 +41,20 @@ struct HostKernels {
 };
 
 // The largest block of a product that one call may be given, and the multiples at which blocks
-// waste no lanes.
+// waste no lanes. Those of an exact product must start at such multiples.
 inline constexpr int64_t kMaxProductRows = 512;
 inline constexpr int64_t kMaxProductColumns = 1536;
 inline constexpr int64_t kProductRowStep = 8;
 inline constexpr int64_t kProductColumnStep = 48;
 
+// Ranges of lines to round start at multiples of this.
+inline constexpr int64_t kRoundedLineStep = 32;
+
 // The floats of scratch that a call needs, on any instruction set.
 int64_t ScratchFloats(const CrossEntropy& args);
 int64_t ScratchFloats(const Product& args);
+int64_t ScratchFloats(const RoundLines& args);
+int64_t ScratchFloats(const ExactProduct& args);
 
 // The primitives that gain nothing from vectors.
 void Run(const Fill& args, Range elements);
@@ -62,6 +70,7 @@ void Run(const Scan& args);
 void Run(const SortByRow& args);
 void Run(const DistinctRows& args);
 void Run(const CountBelow& args);
+void Run(const TakeTargets& args);
 void Run(const SumTree& args);
 void Run(const Average& args);
 

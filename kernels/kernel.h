@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "kernels/exact_primitives.h"
 #include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
 
@@ -13,8 +14,8 @@ using Kernel =
     std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, ResetBounds, Scan, SortByRow,
                  TargetWeights, SumTiles, SumTree, Average, CrossEntropy, PickedLoss, RowLoss,
                  HardestTriplets, CopyRows, SummarizeBlock, MergeBlocks, BlockGradient,
-                 ElementwiseLoss, Product, Gather, Bag, SegmentSum, DistinctRows, NumberRows,
-                 CountBelow, LookupDots, AddRows, Update>;
+                 ElementwiseLoss, Product, RoundLines, TakeTargets, ExactProduct, Gather, Bag,
+                 SegmentSum, DistinctRows, NumberRows, CountBelow, LookupDots, AddRows, Update>;
 
 }  // namespace lossd::kernels
 

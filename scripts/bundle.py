@@ -11,6 +11,10 @@ from pathlib import Path
 CUDA_RUNTIME = "libcudart.so.13"
 CUDA_NOTICE = f"{CUDA_RUNTIME} is NVIDIA's, under https://docs.nvidia.com/cuda/eula/\n"
 
+OWN_LIBRARIES = "$ORIGIN/../lib"
+# Where pip puts cuBLASLt. Outside site-packages, that folder could be anybody's.
+NVIDIAS_WHEELS = "$ORIGIN/../../nvidia/cu13/lib"
+
 
 def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
@@ -32,7 +36,9 @@ def own_name(library: str) -> str:
     return library if library == CUDA_RUNTIME else library.replace(".so", "-lossd.so", 1)
 
 
-def copy_code(source: Path, target: Path, libraries: dict[str, Path], toolchain: Path) -> None:
+def copy_code(
+    source: Path, target: Path, libraries: dict[str, Path], toolchain: Path, search: str
+) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.name == CUDA_RUNTIME:  # Its licence allows no change.
         shutil.copy(source, target)
@@ -43,7 +49,7 @@ def copy_code(source: Path, target: Path, libraries: dict[str, Path], toolchain:
     for name in libraries:
         changes += ["--replace-needed", name, own_name(name)]
     output_of("patchelf", *changes, target)
-    output_of("patchelf", "--set-rpath", "$ORIGIN/../lib", target)
+    output_of("patchelf", "--set-rpath", search, target)
 
 
 def copy_licences(libraries: dict[str, Path], toolchain: Path, folder: Path) -> None:
@@ -64,13 +70,15 @@ def main() -> None:
     parser.add_argument("toolchain", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("programs", type=Path, nargs="+")
+    parser.add_argument("--for-wheel", action="store_true", help="also look in NVIDIA's wheels")
     args = parser.parse_args()
+    search = f"{OWN_LIBRARIES}:{NVIDIAS_WHEELS}" if args.for_wheel else OWN_LIBRARIES
     folder, toolchain = args.folder, args.toolchain.resolve()
     libraries = libraries_of(args.programs, toolchain)
     for program in args.programs:
-        copy_code(program, folder / "bin" / program.name, libraries, toolchain)
+        copy_code(program, folder / "bin" / program.name, libraries, toolchain, search)
     for name, path in libraries.items():
-        copy_code(path, folder / "lib" / own_name(name), libraries, toolchain)
+        copy_code(path, folder / "lib" / own_name(name), libraries, toolchain, OWN_LIBRARIES)
     copy_licences(libraries, toolchain, folder / "licences")
 
 

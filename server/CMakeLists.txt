@@ -44,6 +44,8 @@ add_library(lossd_ops STATIC
   ops/elementwise_loss.cc
   ops/embedding.cc
   ops/embedding_bag.cc
+  ops/exact_projection.cc
+  ops/exact_tiles.cc
   ops/head.cc
   ops/head_plan.cc
   ops/huber_loss.cc
@@ -59,6 +61,7 @@ add_library(lossd_ops STATIC
   ops/loss.cc
   ops/mse_loss.cc
   ops/nll_loss.cc
+  ops/precision.cc
   ops/projection.cc
   ops/registry.cc
   ops/table.cc

@@ -17,6 +17,7 @@ add_executable(lossd_tests
   cpp/files_test.cc
   cpp/gpu_test.cc
   cpp/head_test.cc
+  cpp/head_traffic_test.cc
   cpp/host_allocator_test.cc
   cpp/math_test.cc
   cpp/phase_test.cc

@@ -12,6 +12,9 @@ namespace lossd::kernels {
 namespace avx512 {
 extern const HostKernels kKernels;
 }
+namespace avx512_vnni {
+void RunExactProduct(const ExactProduct& args, Range rows, Range columns, float* scratch);
+}
 namespace avx2 {
 extern const HostKernels kKernels;
 }
@@ -27,7 +30,11 @@ const HostKernels* const* SupportedKernels() {
     const auto offer = [&](int64_t target, const HostKernels& kernels) {
       if ((hwy::SupportedTargets() & target) != 0) supported.at(count++) = &kernels;
     };
-    offer(HWY_AVX3, avx512::kKernels);
+    // Without VNNI, Intel's processors multiply integers no faster than floats.
+    static HostKernels widest = avx512::kKernels;
+    if ((hwy::SupportedTargets() & HWY_AVX3_DL) != 0)
+      widest.exact_product = avx512_vnni::RunExactProduct;
+    offer(HWY_AVX3, widest);
     offer(HWY_AVX2, avx2::kKernels);
 #elif HWY_ARCH_ARM_A64
     supported.at(count++) = &neon::kKernels;  // Every 64-bit Arm has it.

@@ -2,8 +2,6 @@
 
 #include "kernels/cpu/vector.h"
 
-static_assert(HWY_TARGET == LOSSD_HIGHWAY_TARGET, "The compiler flags select another target.");
-
 namespace lossd::kernels::LOSSD_ISA {
 
 extern const HostKernels kKernels = {
@@ -17,6 +15,8 @@ extern const HostKernels kKernels = {
     .block_gradient = RunBlockGradient,
     .elementwise_loss = RunElementwiseLoss,
     .product = RunProduct,
+    .round_lines = RunRoundLines,
+    .exact_product = RunExactProduct,
     .gather = RunGather,
     .bag = RunBag,
     .segment_sum = RunSegmentSum,

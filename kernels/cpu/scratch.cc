@@ -1,4 +1,5 @@
 #include "kernels/cpu/cross_entropy_blocks.h"
+#include "kernels/cpu/exact_blocks.h"
 #include "kernels/cpu/product_blocks.h"
 #include "kernels/host_kernels.h"
 
@@ -11,5 +12,13 @@ int64_t ScratchFloats(const CrossEntropy& args) {
 }
 
 int64_t ScratchFloats(const Product& args) { return ProductScratchOf(args).end; }
+
+int64_t ScratchFloats(const RoundLines& args) {
+  return Least(args.out.padded_lines(), kRoundedLineStep) * args.out.depth;
+}
+
+int64_t ScratchFloats(const ExactProduct& args) {
+  return args.slice_products() * ExactScratchOf(args).size;
+}
 
 }  // namespace lossd::kernels

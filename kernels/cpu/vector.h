@@ -12,6 +12,8 @@
 #include "kernels/math/exp_log.h"
 #include "kernels/math/lane.h"
 
+static_assert(HWY_TARGET == LOSSD_HIGHWAY_TARGET, "The compiler flags select another target.");
+
 #if !HWY_NATIVE_FMA
 #error "Without a fused multiply-add, the vector kernels would give other bits."
 #endif
@@ -68,6 +70,7 @@ LOSSD_INLINE Mask operator<=(Floats a, Floats b) { return {hn::Le(a.raw, b.raw)}
 LOSSD_INLINE Mask operator>(Floats a, Floats b) { return {hn::Gt(a.raw, b.raw)}; }
 
 LOSSD_INLINE Bits operator+(Bits a, Bits b) { return hn::Add(a.raw, b.raw); }
+LOSSD_INLINE Bits operator*(Bits a, Bits b) { return hn::Mul(a.raw, b.raw); }
 LOSSD_INLINE Bits operator&(Bits a, Bits b) { return hn::And(a.raw, b.raw); }
 LOSSD_INLINE Bits operator|(Bits a, Bits b) { return hn::Or(a.raw, b.raw); }
 LOSSD_INLINE Bits operator^(Bits a, Bits b) { return hn::Xor(a.raw, b.raw); }
@@ -81,6 +84,12 @@ LOSSD_INLINE Bits ToBits(Floats x) { return hn::BitCast(BitsTag(), x.raw); }
 LOSSD_INLINE Floats FromBits(Bits bits) { return hn::BitCast(FloatTag(), bits.raw); }
 LOSSD_INLINE Floats Fma(Floats a, Floats b, Floats c) { return hn::MulAdd(a.raw, b.raw, c.raw); }
 LOSSD_INLINE Floats Sqrt(Floats x) { return hn::Sqrt(x.raw); }
+LOSSD_INLINE Floats Nearest(Floats x) { return hn::Round(x.raw); }
+LOSSD_INLINE Floats Floor(Floats x) { return hn::Floor(x.raw); }
+LOSSD_INLINE Floats Ceiling(Floats x) { return hn::Ceil(x.raw); }
+LOSSD_INLINE Bits WholeToBits(Floats whole) {
+  return hn::BitCast(BitsTag(), hn::ConvertInRangeTo(hn::RebindToSigned<FloatTag>(), whole.raw));
+}
 LOSSD_INLINE Floats Select(Mask condition, Floats yes, Floats no) {
   return hn::IfThenElse(condition.raw, yes.raw, no.raw);
 }

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 
+#include "kernels/exact_primitives.h"
 #include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
 
@@ -23,7 +24,7 @@ class TensorCores;
 struct LaunchContext {
   cudaStream_t stream = nullptr;  // Of the thread's current device.
   int multiprocessors = 1;        // Shapes the grids, and never changes the bits.
-  std::byte* scratch = nullptr;   // Device memory, aligned to 8.
+  std::byte* scratch = nullptr;   // Device memory, aligned to 16.
   int64_t scratch_bytes = 0;      // ScratchBytes. A product makes do with less, at a cost in speed.
   TensorCores* tensor_cores = nullptr;  // Optional, and of that stream. It never changes the bits.
 };
@@ -51,6 +52,9 @@ cudaError_t Launch(const MergeBlocks& args, const LaunchContext& context);
 cudaError_t Launch(const BlockGradient& args, const LaunchContext& context);
 cudaError_t Launch(const ElementwiseLoss& args, const LaunchContext& context);
 cudaError_t Launch(const Product& args, const LaunchContext& context);
+cudaError_t Launch(const RoundLines& args, const LaunchContext& context);
+cudaError_t Launch(const TakeTargets& args, const LaunchContext& context);
+cudaError_t Launch(const ExactProduct& args, const LaunchContext& context);
 cudaError_t Launch(const Gather& args, const LaunchContext& context);
 cudaError_t Launch(const Bag& args, const LaunchContext& context);
 cudaError_t Launch(const SegmentSum& args, const LaunchContext& context);
@@ -66,6 +70,7 @@ int64_t ScratchBytes(const Scan& args, int multiprocessors);
 int64_t ScratchBytes(const SortByRow& args, int multiprocessors);
 int64_t ScratchBytes(const DistinctRows& args, int multiprocessors);
 int64_t ScratchBytes(const Product& args, int multiprocessors);
+int64_t ScratchBytes(const ExactProduct& args, int multiprocessors);
 template <class Args>
 int64_t ScratchBytes(const Args& /*args*/, int /*multiprocessors*/) {
   return 0;

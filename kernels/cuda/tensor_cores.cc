@@ -17,7 +17,7 @@ using Owned = std::unique_ptr<void, lt::Destroy*>;
 
 uint32_t AlignmentOfSums(const IntegerProduct& product) {
   const auto offsets = reinterpret_cast<uintptr_t>(product.sums) |
-                       static_cast<uintptr_t>(product.sums_stride) * sizeof(float);
+                       static_cast<uintptr_t>(product.columns) * sizeof(float);
   return offsets % 16 == 0 ? 16 : sizeof(float);
 }
 
@@ -28,8 +28,7 @@ IntegerProduct TestProduct(void* memory) {
           .rows = HardSums::kLines,
           .columns = HardSums::kLines,
           .depth = HardSums::kDepth,
-          .sums = hard->sums[0],
-          .sums_stride = HardSums::kLines};
+          .sums = hard->sums[0]};
 }
 
 }  // namespace
@@ -41,7 +40,7 @@ class TensorCores::Layouts {
   Layouts(const Functions& lt, const IntegerProduct& product)
       : a(Make(lt, CUDA_R_16F, product.depth, product.columns, product.depth)),
         b(Make(lt, CUDA_R_16F, product.depth, product.rows, product.depth)),
-        d(Make(lt, CUDA_R_32F, product.columns, product.rows, product.sums_stride)) {}
+        d(Make(lt, CUDA_R_32F, product.columns, product.rows, product.columns)) {}
 
   bool ok() const { return a != nullptr && b != nullptr && d != nullptr; }
 
@@ -191,8 +190,8 @@ cudaError_t TensorCores::Multiply(const IntegerProduct& product, bool& is_queued
   constexpr size_t kMostShapes = 4096;
   is_queued = false;
   if (!IsInUse() || product.depth == 0) return cudaSuccess;
-  const std::array<int64_t, 5> shape = {product.rows, product.columns, product.depth,
-                                        product.sums_stride, AlignmentOfSums(product)};
+  const std::array<int64_t, 4> shape = {product.rows, product.columns, product.depth,
+                                        AlignmentOfSums(product)};
   auto found = chosen_.find(shape);
   if (found == chosen_.end()) {
     std::optional<lt::Algorithm> chosen;

@@ -21,9 +21,8 @@ struct IntegerProduct {
   const uint16_t* right = nullptr;
   int64_t rows = 0;
   int64_t columns = 0;
-  int64_t depth = 0;  // A multiple of 8.
-  float* sums = nullptr;
-  int64_t sums_stride = 0;
+  int64_t depth = 0;      // A multiple of 8.
+  float* sums = nullptr;  // [rows, columns].
 };
 
 // For one stream, and so for one thread at a time. That thread's device must be the stream's.
@@ -78,7 +77,7 @@ class TensorCores {
   void* test_ = nullptr;
   void* pinned_test_ = nullptr;
   std::map<lt::Algorithm, bool> tested_;
-  std::map<std::array<int64_t, 5>, std::optional<lt::Algorithm>> chosen_;
+  std::map<std::array<int64_t, 4>, std::optional<lt::Algorithm>> chosen_;
 };
 
 }  // namespace lossd::kernels::cuda

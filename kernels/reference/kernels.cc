@@ -14,6 +14,8 @@ const HostKernels& ReferenceKernels() {
       .block_gradient = reference::RunBlockGradient,
       .elementwise_loss = reference::RunElementwiseLoss,
       .product = reference::RunProduct,
+      .round_lines = reference::RunRoundLines,
+      .exact_product = reference::RunExactProduct,
       .gather = reference::RunGather,
       .bag = reference::RunBag,
       .segment_sum = reference::RunSegmentSum,

@@ -14,6 +14,8 @@ void RunSummarizeBlock(const SummarizeBlock& args, Range rows);
 void RunBlockGradient(const BlockGradient& args, Range rows);
 void RunElementwiseLoss(const ElementwiseLoss& args, Range tiles);
 void RunProduct(const Product& args, Range rows, Range columns, float* scratch);
+void RunRoundLines(const RoundLines& args, Range lines, float* scratch);
+void RunExactProduct(const ExactProduct& args, Range rows, Range columns, float* scratch);
 void RunGather(const Gather& args, Range positions);
 void RunBag(const Bag& args, Range bags);
 void RunSegmentSum(const SegmentSum& args, Range sorted_positions);

@@ -41,10 +41,6 @@ Split SplitWork(int64_t count, int64_t elements_each, int threads) {
                             units(kLargestTask))};
 }
 
-Split SplitRows(const kernels::CrossEntropy& args, int threads) {
-  return SplitWork(args.outer * args.inner, args.classes + kRowOverhead, threads);
-}
-
 struct Grid {
   int64_t tasks() const { return rows.tasks() * columns.tasks(); }
 
@@ -53,22 +49,37 @@ struct Grid {
 };
 
 // Each block packs its own operands, so blocks are as large and as square as the threads allow.
-Grid SplitProduct(const kernels::Product& args, int threads) {
+Grid SplitProduct(int64_t rows, int64_t columns, int64_t depth, int threads) {
   const auto cut = [](int64_t count, int64_t parts, int64_t multiple) {
     return Split{count, std::max<int64_t>(1, CeilDiv(CeilDiv(count, parts), multiple)) * multiple};
   };
-  if (args.rows == 0 || args.columns == 0) return {{0, 1}, {0, 1}};
-  const double fmas =
-      static_cast<double>(args.rows * args.columns) * static_cast<double>(args.depth);
+  if (rows == 0 || columns == 0) return {{0, 1}, {0, 1}};
+  const double fmas = static_cast<double>(rows * columns) * static_cast<double>(depth);
   const auto sharers =
       static_cast<int64_t>(std::clamp(fmas / (64.0 * kSmallestTask), 1.0, 1.0 * threads));
-  int64_t down = CeilDiv(args.rows, kernels::kMaxProductRows);
-  int64_t across = CeilDiv(args.columns, kernels::kMaxProductColumns);
+  int64_t down = CeilDiv(rows, kernels::kMaxProductRows);
+  int64_t across = CeilDiv(columns, kernels::kMaxProductColumns);
   while (down * across % sharers != 0 && down * across < 4 * sharers) {
-    ++(args.rows / down > args.columns / across ? down : across);
+    ++(rows / down > columns / across ? down : across);
   }
-  return {cut(args.rows, down, kernels::kProductRowStep),
-          cut(args.columns, across, kernels::kProductColumnStep)};
+  return {cut(rows, down, kernels::kProductRowStep),
+          cut(columns, across, kernels::kProductColumnStep)};
+}
+
+// The tasks of the kernels that take scratch.
+Split TasksOf(const kernels::CrossEntropy& args, int threads) {
+  return SplitWork(args.outer * args.inner, args.classes + kRowOverhead, threads);
+}
+Split TasksOf(const kernels::RoundLines& args, int threads) {
+  const Split strips = SplitWork(CeilDiv(args.out.lines, kernels::kRoundedLineStep),
+                                 args.out.depth * kernels::kRoundedLineStep, threads);
+  return {args.out.lines, strips.step * kernels::kRoundedLineStep};
+}
+Grid TasksOf(const kernels::Product& args, int threads) {
+  return SplitProduct(args.rows, args.columns, args.depth, threads);
+}
+Grid TasksOf(const kernels::ExactProduct& args, int threads) {
+  return SplitProduct(args.left.lines, args.right.lines, args.left.depth, threads);
 }
 
 class Launcher {
@@ -133,20 +144,11 @@ class Launcher {
          (args.loss.classes / kernels::kBlock + 1) * kRowOverhead);
   }
 
-  void operator()(const kernels::CrossEntropy& args) {
-    const Split rows = SplitRows(args, ThreadsWithScratch(args));
-    WithScratch(args, rows.tasks(), [&](int64_t task, float* scratch) {
-      kernels_.cross_entropy(args, rows[task], scratch);
-    });
-  }
-
-  void operator()(const kernels::Product& args) {
-    const Grid grid = SplitProduct(args, ThreadsWithScratch(args));
-    WithScratch(args, grid.tasks(), [&](int64_t task, float* scratch) {
-      kernels_.product(args, grid.rows[task % grid.rows.tasks()],
-                       grid.columns[task / grid.rows.tasks()], scratch);
-    });
-  }
+  void operator()(const kernels::TakeTargets& args) { kernels::Run(args); }
+  void operator()(const kernels::CrossEntropy& args) { WithScratch(kernels_.cross_entropy, args); }
+  void operator()(const kernels::RoundLines& args) { WithScratch(kernels_.round_lines, args); }
+  void operator()(const kernels::Product& args) { WithScratch(kernels_.product, args); }
+  void operator()(const kernels::ExactProduct& args) { WithScratch(kernels_.exact_product, args); }
 
  private:
   template <class Args>
@@ -175,19 +177,23 @@ class Launcher {
     Over(kernel, args, args.loss.rows, kernels::BlockWidth(args.loss, args.block) + kRowOverhead);
   }
 
-  int ThreadsWithScratch(const Kernel& kernel) const {
-    const int64_t each = LeastScratchBytes(kernel);
-    return each == 0 ? team_.size()
-                     : std::clamp<int64_t>(std::ssize(scratch_) / each, 1, team_.size());
-  }
-
-  // Calls run(task, scratch) for each task, on as many threads as there is scratch for.
-  template <class Run>
-  void WithScratch(const Kernel& kernel, int64_t tasks, Run run) {
-    const int64_t each = LeastScratchBytes(kernel);
-    team_.Run(tasks, ThreadsWithScratch(kernel), [&](int64_t task, int thread) {
+  // On as many threads as there is scratch for.
+  template <class Args, class... Ranges>
+  void WithScratch(void (*kernel)(const Args&, Ranges...), const Args& args) {
+    const int64_t each = LeastScratchBytes(args);
+    const int threads = each == 0
+                            ? team_.size()
+                            : std::clamp<int64_t>(std::ssize(scratch_) / each, 1, team_.size());
+    const auto work = TasksOf(args, threads);
+    team_.Run(work.tasks(), threads, [&](int64_t task, int thread) {
       if (cancellation_.IsCancelled()) return;
-      run(task, reinterpret_cast<float*>(scratch_.data() + thread * each));
+      auto* const scratch = reinterpret_cast<float*>(scratch_.data() + thread * each);
+      if constexpr (std::is_same_v<decltype(work), const Grid>) {
+        kernel(args, work.rows[task % work.rows.tasks()], work.columns[task / work.rows.tasks()],
+               scratch);
+      } else {
+        kernel(args, work[task], scratch);
+      }
     });
   }
 
@@ -206,16 +212,12 @@ void CpuStream::LaunchCancellable(const Kernel& kernel, Scratch scratch,
 }
 
 int64_t CpuStream::ScratchBytes(const Kernel& kernel) const {
-  const auto for_all_threads = [&](int64_t tasks) {
-    return ElementCount({{std::min<int64_t>(team_.size(), tasks), LeastScratchBytes(kernel)}});
+  const auto tasks = [&](const auto& args) -> int64_t {
+    if constexpr (requires { TasksOf(args, 1); }) return TasksOf(args, team_.size()).tasks();
+    return 0;
   };
-  if (const auto* args = std::get_if<kernels::CrossEntropy>(&kernel)) {
-    return for_all_threads(SplitRows(*args, team_.size()).tasks());
-  }
-  if (const auto* args = std::get_if<kernels::Product>(&kernel)) {
-    return for_all_threads(SplitProduct(*args, team_.size()).tasks());
-  }
-  return 0;
+  return ElementCount(
+      {{std::min<int64_t>(team_.size(), std::visit(tasks, kernel)), LeastScratchBytes(kernel)}});
 }
 
 }  // namespace lossd::server

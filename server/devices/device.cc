@@ -68,10 +68,11 @@ Status ReadPieces(const BufferRange& range, absl::FunctionRef<Status(ByteSpan)> 
 }
 
 int64_t LeastScratchBytes(const Kernel& kernel) {
-  int64_t floats = 0;
-  if (const auto* args = std::get_if<kernels::CrossEntropy>(&kernel)) floats = ScratchFloats(*args);
-  if (const auto* args = std::get_if<kernels::Product>(&kernel)) floats = ScratchFloats(*args);
-  return Aligned(floats * int64_t{sizeof(float)});
+  const auto floats = [](const auto& args) -> int64_t {
+    if constexpr (requires { ScratchFloats(args); }) return ScratchFloats(args);
+    return 0;
+  };
+  return Aligned(std::visit(floats, kernel) * int64_t{sizeof(float)});
 }
 
 Violation DeviceFailure(const std::string& device, const std::string& cause) {

@@ -12,7 +12,7 @@
 namespace lossd::server {
 namespace {
 
-constexpr uint64_t kKnownDigest = 0x345cb3e91fb2b038;
+constexpr uint64_t kKnownDigest = 0x7f05c4f4a8c58432;
 
 constexpr int64_t kRows = 3;
 constexpr int64_t kClasses = 1100;  // Two tiles, the second ending in a short vector.
@@ -29,12 +29,17 @@ struct Memory {
   float product[kRows * kRows];
   float subnormals[kRows];
   int64_t first_bad;
+  float steps[kRows];
+  float exact_product[kRows * kRows];
+  // Each backend has its own form for these, so they come last, and stay out of the digest.
+  alignas(16) uint16_t integers[kernels::Rounded{.lines = kRows, .depth = kClasses}.slice_size()];
 };
 
 // `memory` is on the device: this only takes the addresses of its parts.
 std::vector<Kernel> TestKernels(Memory* memory) {
   using kernels::Distribution;
   const kernels::Upstream upstream = {{memory->probabilities}};
+  const kernels::Rounded rounded = {memory->integers, memory->steps, kRows, kClasses};
   return {
       kernels::Fill{memory, sizeof(Memory), 1, 0},
       kernels::Generate{{memory->logits}, kCount, Distribution::kNormal, 1, 0.0F, 4.0F},
@@ -62,6 +67,9 @@ std::vector<Kernel> TestKernels(Memory* memory) {
                        .columns = kRows,
                        .depth = kClasses,
                        .out = {memory->product}},
+      kernels::RoundLines{.in = {{memory->logits}, kClasses, 1}, .out = rounded, .dithers = true},
+      kernels::ExactProduct{
+          .left = rounded, .right = rounded, .out = {memory->exact_product}, .out_stride = kRows},
   };
 }
 
@@ -85,7 +93,8 @@ Status RunSelfTest(Device& device) {
   device.Submit(std::move(work));
   LOSSD_RETURN_IF_ERROR(finished.get());
 
-  LOSSD_ASSIGN_OR_RETURN(const SharedBytes bytes, device.Download(memory, 0, sizeof(Memory)));
+  LOSSD_ASSIGN_OR_RETURN(const SharedBytes bytes,
+                         device.Download(memory, 0, offsetof(Memory, integers)));
   const uint64_t digest = Digest(bytes.bytes);
   if (digest == kKnownDigest) return Ok{};
   return Violation{

@@ -37,7 +37,7 @@ struct CheckedCall {
 
   // Sets the limit on a workspace that was left to the server, unless that is too small.
   bool ResizeWorkspace(int64_t limit);
-  int64_t workspace_limit() const { return bound.options.Integer(plan.workspace_cause.argument); }
+  int64_t workspace_limit() const { return plan.workspace_cause.bytes + plan.scratch_limit; }
 
   int index = 0;
   std::string label;                       // Starts each of its messages.

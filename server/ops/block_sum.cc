@@ -81,18 +81,25 @@ Kernel BlockSum::Sum(float* left, const float* right, int64_t rows) const {
   return kernels::AddRows{.in = right, .count = rows, .width = width_, .out = left};
 }
 
-void BlockSum::Add(int site, int64_t block, kernels::Product partial, RowRange rows,
-                   std::vector<Kernel>& kernels) const {
+BlockSum::Place BlockSum::PlaceOf(int site, int64_t block, RowRange rows) const {
+  if (IsLoneBlockAtHome()) return {.out = From(out_, rows.first * width_)};
   const Part& part = parts_[site];
   const auto roots_before = [&](int64_t end) {
     return Subtrees({part.blocks.first, end - part.blocks.first}).size();
   };
-  size_t top = roots_before(block);
-  partial.out = IsLoneBlockAtHome() ? From(out_, rows.first * width_)
-                                    : kernels::FloatsOut{At(part.partials, top)};
+  const size_t root = roots_before(block + 1) - 1;
+  float* const out = At(part.partials, root);
+  return {{out, static_cast<int>(roots_before(block) - root), width_, partial_floats_}, {out}};
+}
+
+void BlockSum::Add(int site, int64_t block, kernels::Product partial, RowRange rows,
+                   std::vector<Kernel>& kernels) const {
+  const auto [earlier, out] = PlaceOf(site, block, rows);
+  partial.out = From(out, earlier.count * partial_floats_);
   kernels.emplace_back(partial);
-  for (const size_t roots = roots_before(block + 1); top >= roots; --top)
-    kernels.push_back(Sum(At(part.partials, top - 1), At(part.partials, top), rows.count));
+  auto* const root = static_cast<float*>(out.data);
+  for (size_t top = earlier.count; top > 0; --top)
+    kernels.push_back(Sum(At(root, top - 1), At(root, top), rows.count));
 }
 
 void BlockSum::Finish(RowRange rows, Stage& stage) const {

@@ -32,6 +32,13 @@ class BlockSum {
   void Add(int site, int64_t block, kernels::Product partial, RowRange rows,
            std::vector<Kernel>& kernels) const;
 
+  // The same for a kernel that does those sums itself.
+  struct Place {
+    kernels::EarlierSums earlier;
+    kernels::FloatsOut out;
+  };
+  Place PlaceOf(int site, int64_t block, RowRange rows) const;
+
   // Writes those rows of `out`, once every block has been added.
   void Finish(RowRange rows, Stage& stage) const;
 

@@ -47,8 +47,11 @@ Loop Summarize(const PartPtr& part, RowRange chunk) {
                 .summaries = From(part->summaries, SummariesOf(*part, chunk, block))};
             std::vector<Kernel> kernels;
             for (size_t i = 0; i < part->heads.size(); ++i) {
-              kernels.push_back(part->heads[i].Forward(chunk, block));
-              summarize.logits[i] = part->heads[i].Logits(block);
+              const Projection& head = part->heads[i];
+              if (turn == 0) head.PrepareForward(chunk, kernels);
+              head.Forward(chunk, block, kernels);
+              summarize.logits[i] = head.Logits(block);
+              summarize.steps[i] = head.StepsOf(chunk, block);
             }
             kernels.emplace_back(summarize);
             return kernels;
@@ -81,15 +84,17 @@ Loop Differentiate(const PartPtr& part, RowRange chunk, bool follows_summaries) 
             std::vector<Kernel> kernels;
             for (size_t i = 0; i < part->heads.size(); ++i) {
               const Projection& head = part->heads[i];
+              if (turn == 0 && !follows_summaries) head.PrepareForward(chunk, kernels);
               if (turn == 0) head.PrepareBackward(chunk, gradient.loss, kernels);
               if (!follows_summaries || !head.Keeps(gradient.block))
-                kernels.push_back(head.Forward(chunk, gradient.block));
+                head.Forward(chunk, gradient.block, kernels);
+              gradient.steps[i] = head.StepsOf(chunk, gradient.block);
               gradient.logits[i] = head.Logits(gradient.block);
               gradient.wanted[i] = head.has_gradient();
             }
             kernels.emplace_back(gradient);
             for (const Projection& head : part->heads)
-              head.Backward(chunk, gradient.block, kernels);
+              head.Backward(chunk, gradient.block, gradient.loss, kernels);
             return kernels;
           }};
 }

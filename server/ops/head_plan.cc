@@ -14,11 +14,9 @@ namespace {
 
 using kernels::CeilDiv;
 using kernels::kBlock;
+using kernels::kExactSegment;
 
 constexpr char kLimitOption[] = "max_workspace_bytes";
-
-// With fewer rows at a time, reading the weight costs more than computing the logits again.
-constexpr int64_t kLeastRowsWorthKeeping = 192;
 
 int64_t FloatBytes(int64_t count, int64_t rows, int64_t width) {
   return ByteCount(DType::kFloat32, {{count, AlignedFloats(rows, width)}});
@@ -34,7 +32,7 @@ int64_t Largest(int64_t most, absl::FunctionRef<bool(int64_t)> fits) {
 }  // namespace
 
 OptionSpec MaxWorkspaceBytes() {
-  return Integer(kLimitOption, int64_t{256} << 20,
+  return Integer(kLimitOption, Value(),
                  "The most memory on each device for logits and for the kernels' own use. Left "
                  "out, it follows the free memory. It never changes the bits.");
 }
@@ -44,39 +42,88 @@ HeadPlan::HeadPlan(const BoundCall& call, kernels::HeadFormula formula,
     : call_(call),
       formula_(formula),
       heads_(std::move(heads)),
-      limit_(call.options.Integer(kLimitOption)),
       row_shape_(call[heads_[0].input].shape) {
   row_shape_.pop_back();
   const std::vector<RowRange> cut = call.Cut(heads_[0].weight);
   partials_ = BlockSum::MostPartials(cut);
+  limit_ = call.options.Has(kLimitOption) ? call.options.Integer(kLimitOption) : DefaultLimit();
   int64_t worth_keeping = 1;
   for (const RowRange& shard : cut) {
     if (HasSoftmaxPass() && !call.wrt.empty())
       worth_keeping = std::max(worth_keeping, BlocksOf(shard).count);
   }
-  // A carried chain is at most a segment long.
-  const int64_t all = std::max<int64_t>(rows(), 1);
-  const int64_t longest = std::min<int64_t>(all, kernels::kSegment);
-  int64_t most = Largest(longest, [&](int64_t rows) { return Fits(rows, worth_keeping); });
-  if (most < std::min(longest, kLeastRowsWorthKeeping))
-    most = Largest(longest, [&](int64_t rows) { return Fits(rows, 1); });
-  if (most == 0) return;
-  chunk_rows_ = CeilDiv(all, CeilDiv(all, most));  // Of equal size, so that none is a sliver.
+  chunk_rows_ = ChooseRows(worth_keeping);
+  if (chunk_rows_ == 0) return;
   slots_ = std::max<int64_t>(
       1, Largest(worth_keeping, [&](int64_t slots) { return Fits(chunk_rows_, slots); }));
 }
 
-// An eighth of the limit is left for the scratch of many threads, unless one row needs it.
+bool HeadPlan::RoundsSegmentsOfRows() const {
+  return SlicesOf(call_) > 0 && std::ranges::any_of(heads_, [&](const HeadNames& head) {
+           return call_.WantsGradient(head.weight);
+         });
+}
+
+int64_t HeadPlan::LeastRows() const {
+  return RoundsSegmentsOfRows() ? std::clamp<int64_t>(rows(), 1, kExactSegment) : 1;
+}
+
+int64_t HeadPlan::LeastLimit() const {
+  return ChunkBytes(LeastRows(), 1) + LeastScratch(LeastRows());
+}
+
+// Admission may raise or lower it. Whole segments of rows need more room to keep their logits.
+int64_t HeadPlan::DefaultLimit() const {
+  if (!RoundsSegmentsOfRows()) return int64_t{256} << 20;
+  return std::clamp(LeastLimit() + LeastLimit() / 4, int64_t{1} << 30, int64_t{8} << 30);
+}
+
+// 0 if none fit.
+int64_t HeadPlan::ChooseRows(int64_t worth_keeping) const {
+  const bool is_exact = SlicesOf(call_) > 0;
+  const int64_t all = std::max<int64_t>(rows(), 1);
+  // A carried chain is at most a segment long. Exact products round the weight for each chunk.
+  const int64_t longest = std::min<int64_t>(all, is_exact ? 2 * kExactSegment : kernels::kSegment);
+  if (RoundsSegmentsOfRows()) {
+    if (Fits(longest, worth_keeping)) return longest;
+    return Fits(LeastRows(), 1) ? LeastRows() : 0;
+  }
+  // With fewer rows at a time, reading the weight costs more than computing the logits again.
+  const int64_t least_worth_keeping = is_exact ? 768 : 192;
+  int64_t most = Largest(longest, [&](int64_t rows) { return Fits(rows, worth_keeping); });
+  if (most < std::min(longest, least_worth_keeping))
+    most = Largest(longest, [&](int64_t rows) { return Fits(rows, 1); });
+  return most == 0 ? 0
+                   : CeilDiv(all, CeilDiv(all, most));  // Of equal size, so that none is a sliver.
+}
+
+// An eighth of the limit is left for the scratch of many threads, unless the least chunk needs it.
 bool HeadPlan::Fits(int64_t rows, int64_t slots) const {
-  return ChunkBytes(rows, slots) + std::max(LeastScratch(rows), rows > 1 ? limit_ / 8 : 0) <=
-         limit_;
+  const int64_t spare = rows > LeastRows() || slots > 1 ? limit_ / 8 : 0;
+  return ChunkBytes(rows, slots) + std::max(LeastScratch(rows), spare) <= limit_;
+}
+
+std::optional<ExactProjection::Needs> HeadPlan::ExactNeeds(const HeadNames& head, int64_t rows,
+                                                           int64_t slots) const {
+  if (SlicesOf(call_) == 0) return std::nullopt;
+  return ExactProjection::Needs{.slices = SlicesOf(call_),
+                                .rows = rows,
+                                .classes = std::min<int64_t>(classes(), kBlock),
+                                .width = call_[head.weight].shape[1],
+                                .slots = slots,
+                                .has_labels = formula_ == kernels::HeadFormula::kCrossEntropy,
+                                .wants_input = call_.WantsGradient(head.input),
+                                .wants_weight = call_.WantsGradient(head.weight),
+                                .weight_type = call_[head.weight].dtype};
 }
 
 int64_t HeadPlan::ChunkBytes(int64_t rows, int64_t slots) const {
   int64_t bytes = FloatBytes(1, CeilDiv(classes(), kBlock) * rows, SummaryFloats(formula_));
   for (const HeadNames& head : heads_) {
+    const auto exact = ExactNeeds(head, rows, slots);
+    if (exact) bytes += ExactProjection::WorkspaceBytes(*exact);
     const int64_t copies = (call_.WantsGradient(head.input) ? partials_ : 0) +
-                           (call_.WantsGradient(head.weight) ? 1 : 0);
+                           (call_.WantsGradient(head.weight) && !exact ? 1 : 0);
     bytes += FloatBytes(slots, rows, std::min<int64_t>(classes(), kBlock)) +
              FloatBytes(copies, rows, call_[head.weight].shape[1]);
   }
@@ -88,6 +135,8 @@ int64_t HeadPlan::LeastScratch(int64_t rows) const {
   const int64_t block = std::min<int64_t>(classes(), kBlock);
   int64_t most = 0;
   for (const HeadNames& head : heads_) {
+    if (const auto exact = ExactNeeds(head, rows, 1))
+      most = std::max(most, ExactProjection::LeastScratch(*exact));
     const int64_t width = call_[head.weight].shape[1];
     for (const auto [down, across, depth] :
          {std::array{rows, block, width}, std::array{rows, width, block},
@@ -113,11 +162,15 @@ void HeadPlan::Check(Violations& violations) const {
   }
   if (chunk_rows_ > 0) return;
   const std::string& weight = heads_[0].weight;
-  const int64_t needed = ChunkBytes(1, 1) + LeastScratch(1);
+  const int64_t needed = LeastLimit();
+  const std::string least_rows =
+      LeastRows() == 1 ? "one row"
+                       : absl::StrCat("a chunk of ", LeastRows(),
+                                      " rows, which this 'precision' rounds together,");
   violations.push_back(
       {.reason = reason::kLimitExceeded,
        .arguments = {kLimitOption, weight},
-       .message = absl::StrCat("one row through ", Quote(weight), " of shape ",
+       .message = absl::StrCat(least_rows, " through ", Quote(weight), " of shape ",
                                FormatShape(call_[weight].shape), " needs ", FormatBytes(needed),
                                " of workspace, but ", Quote(kLimitOption), " is ", limit_, "."),
        .expected = absl::StrCat("at least ", needed),

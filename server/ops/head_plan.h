@@ -1,14 +1,17 @@
 // How a fused head's rows are cut into chunks, and how many blocks of a chunk's logits are kept.
 // Neither can change the bits: a row's results are its own, logits that are not kept are computed
-// again, and the fma chains of the other gradients are carried from chunk to chunk.
+// again, and the fma chains of the other gradients are carried from chunk to chunk. An exact
+// product rounds a segment of rows together, so for the weight's gradient chunks are whole
+// segments.
 
 #ifndef LOSSD_SERVER_OPS_HEAD_PLAN_H_
 #define LOSSD_SERVER_OPS_HEAD_PLAN_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "server/framework/program.h"
+#include "server/ops/exact_projection.h"
 
 namespace lossd::server {
 
@@ -28,7 +31,7 @@ class HeadPlan {
   // The heads have the same rows and classes.
   HeadPlan(const BoundCall& call, kernels::HeadFormula formula, std::vector<HeadNames> heads);
 
-  // Adds LIMIT_EXCEEDED if not even one row fits the workspace. The rest needs one to fit.
+  // Adds LIMIT_EXCEEDED if not even the least chunk fits the workspace. The rest needs it to fit.
   void Check(Violations& violations) const;
 
   kernels::HeadFormula formula() const { return formula_; }
@@ -40,6 +43,10 @@ class HeadPlan {
   // The blocks of logits that a shard has room for. At least one.
   int64_t slots() const { return slots_; }
 
+  // Nothing at `highest`.
+  std::optional<ExactProjection::Needs> ExactNeeds(const HeadNames& head, int64_t rows,
+                                                   int64_t slots) const;
+
   // False if the caller has the normalizers from a forward call, and wants only gradients.
   bool HasSoftmaxPass() const { return !call_.gradients_only || !call_.Has(kNormalizers); }
 
@@ -47,6 +54,11 @@ class HeadPlan {
   void Limit(Program& program) const;
 
  private:
+  int64_t ChooseRows(int64_t worth_keeping) const;
+  int64_t LeastRows() const;
+  int64_t LeastLimit() const;
+  int64_t DefaultLimit() const;
+  bool RoundsSegmentsOfRows() const;
   int64_t ChunkBytes(int64_t rows, int64_t slots) const;
   int64_t LeastScratch(int64_t rows) const;
   bool Fits(int64_t rows, int64_t slots) const;
@@ -54,9 +66,9 @@ class HeadPlan {
   const BoundCall& call_;
   const kernels::HeadFormula formula_;
   const std::vector<HeadNames> heads_;
-  const int64_t limit_;
   Shape row_shape_;
   int64_t partials_;
+  int64_t limit_;
   int64_t chunk_rows_ = 0;
   int64_t slots_ = 1;
 };

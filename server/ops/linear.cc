@@ -1,6 +1,7 @@
 #include "server/framework/forms.h"
 #include "server/framework/program.h"
 #include "server/ops/block_sum.h"
+#include "server/ops/exact_tiles.h"
 #include "server/ops/registry.h"
 
 namespace lossd::server {
@@ -47,15 +48,16 @@ class Layer {
       parts.push_back(shards_.size() == 1 ? *output
                                           : shard.Workspace(output->type, {rows_, columns}));
       const auto& [input, weight] = operands_[shard.index()];
-      shard.Launch(Product{.left = {input, inputs_, 1},
-                           .right = Transposed({weight, inputs_, 1}),
-                           .rows = rows_,
-                           .columns = columns,
-                           .depth = inputs_,
-                           .bias = bias_is_shared_ ? shard.Receive(program_.Floats("bias"), 1)
-                                                   : shard.Floats("bias"),
-                           .bias_stride = bias_is_shared_ ? 0 : 1,
-                           .out = parts.back()});
+      Multiply(shard, /*left_is_gradient=*/false,
+               {.left = {input, inputs_, 1},
+                .right = Transposed({weight, inputs_, 1}),
+                .rows = rows_,
+                .columns = columns,
+                .depth = inputs_,
+                .bias = bias_is_shared_ ? shard.Receive(program_.Floats("bias"), 1)
+                                        : shard.Floats("bias"),
+                .bias_stride = bias_is_shared_ ? 0 : 1,
+                .out = parts.back()});
     }
     if (shards_.size() == 1) return;
     program_.Join();
@@ -84,13 +86,13 @@ class Layer {
       const Matrix& upstream = upstreams[shard.index()];
       const int64_t columns = shard.rows().count;
       if (call_.WantsGradient("weight")) {
-        shard.Launch(
-            Product{.left = Transposed(upstream),
-                    .right = {operands_[shard.index()].input, inputs_, 1},
-                    .rows = columns,
-                    .columns = inputs_,
-                    .depth = rows_,
-                    .out = is_vector ? program_.Gradient("weight") : shard.Gradient("weight")});
+        Multiply(shard, /*left_is_gradient=*/true,
+                 {.left = Transposed(upstream),
+                  .right = {operands_[shard.index()].input, inputs_, 1},
+                  .rows = columns,
+                  .columns = inputs_,
+                  .depth = rows_,
+                  .out = is_vector ? program_.Gradient("weight") : shard.Gradient("weight")});
       }
       if (call_.WantsGradient("bias") && !bias_is_shared_)
         SumRows(shard, upstream, rows_, columns, shard.Gradient("bias"));
@@ -105,6 +107,12 @@ class Layer {
     kernels::FloatsIn input;
     kernels::FloatsIn weight;
   };
+
+  void Multiply(Site& site, bool left_is_gradient, const Product& product) const {
+    if (SlicesOf(call_) == 0) return site.Launch(product);
+    const ExactTiles tiles(site, SlicesOf(call_), product, left_is_gradient);
+    site.Launch(tiles.turns(), [=](int64_t turn) { return tiles.Turn(product, turn); });
+  }
 
   static void SumRows(Site& site, const Matrix& terms, int64_t rows, int64_t columns,
                       kernels::FloatsOut out) {
@@ -141,30 +149,46 @@ class Layer {
     return parts;
   }
 
-  void SumInputGradient(const std::vector<Matrix>& upstreams) {
-    const BlockSum sum(shards_, rows_, inputs_, program_.Gradient("input"));
+  // Those of the input's gradient, one for each of the shard's blocks.
+  void AddPartials(Shard& shard, const Matrix& upstream, const BlockSum& sum) const {
     const RowRange all = {0, rows_};
-    // There can be very many blocks of no elements, for no memory at all.
-    if (ElementCount({{rows_, inputs_}}) == 0) return;
-    for (Shard& shard : shards_) {
-      const RowRange blocks = BlocksOf(shard.rows());
-      shard.Launch(blocks.count, [=, width = inputs_, upstream = upstreams[shard.index()],
-                                  weight = operands_[shard.index()].weight, site = shard.index(),
-                                  own = shard.rows()](int64_t turn) {
-        const auto [first, count] = RowsOfBlock(own, blocks.first + turn);
+    const RowRange blocks = BlocksOf(shard.rows());
+    const int site = shard.index();
+    const auto partial = [=, width = inputs_, weight = operands_[site].weight,
+                          own = shard.rows()](int64_t block) {
+      const auto [first, count] = RowsOfBlock(own, block);
+      return Product{.left = {From(upstream.values, first), upstream.row_stride, 1},
+                     .right = {From(weight, first * width), width, 1},
+                     .rows = all.count,
+                     .columns = width,
+                     .depth = count};
+    };
+    if (SlicesOf(call_) == 0) {
+      return shard.Launch(blocks.count, [=](int64_t turn) {
         std::vector<Kernel> kernels;
-        sum.Add(site, blocks.first + turn,
-                {.left = {From(upstream.values, first), upstream.row_stride, 1},
-                 .right = {From(weight, first * width), width, 1},
-                 .rows = all.count,
-                 .columns = width,
-                 .depth = count},
-                all, kernels);
+        sum.Add(site, blocks.first + turn, partial(blocks.first + turn), all, kernels);
         return kernels;
       });
     }
+    if (blocks.count == 0) return;
+    const ExactTiles tiles(shard, SlicesOf(call_), partial(blocks.first),
+                           /*left_is_gradient=*/true);
+    shard.Launch(ElementCount({{blocks.count, tiles.turns()}}), [=](int64_t turn) {
+      const int64_t block = blocks.first + turn / tiles.turns();
+      const BlockSum::Place place = sum.PlaceOf(site, block, all);
+      Product product = partial(block);
+      product.out = place.out;
+      return tiles.Turn(product, turn % tiles.turns(), place.earlier);
+    });
+  }
+
+  void SumInputGradient(const std::vector<Matrix>& upstreams) {
+    const BlockSum sum(shards_, rows_, inputs_, program_.Gradient("input"));
+    // There can be very many blocks of no elements, for no memory at all.
+    if (ElementCount({{rows_, inputs_}}) == 0) return;
+    for (Shard& shard : shards_) AddPartials(shard, upstreams[shard.index()], sum);
     Stage total;
-    sum.Finish(all, total);
+    sum.Finish({0, rows_}, total);
     program_.Run(std::move(total));
   }
 
@@ -201,6 +225,7 @@ Op LinearOp() {
       .summary = "`input` times the transpose of `weight`, plus `bias`.",
       .forms = {WithShapes("O,I", "O"), WithShapes("O,I", "1"), WithShapes("O,I", ""),
                 WithShapes("I", "")},
+      .options = {PrecisionOption()},
       .returns = "[...,O], or [...] for a 1-D `weight`, in the type of `input`.",
       .advise = Advise,
       .emit = Emit,

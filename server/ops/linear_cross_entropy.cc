@@ -59,8 +59,8 @@ Op LinearCrossEntropyOp() {
                  Float("linear_weight", "C,H").Differentiable().Shardable(), Index("target", "..."),
                  Float("linear_bias", "C").Optional().Differentiable().Shardable(),
                  Float("weight", "C").Optional(), NormalizersArgument(kFormula)}},
-      .options = {Reduction(), IgnoreIndex(), LabelSmoothing(), MaxWorkspaceBytes(),
-                  ReturnNormalizers()},
+      .options = {Reduction(), IgnoreIndex(), LabelSmoothing(), PrecisionOption(),
+                  MaxWorkspaceBytes(), ReturnNormalizers()},
       .returns =
           "float32: a scalar, or [...] unreduced, which without `weight` or smoothing is minus "
           "each label's log-probability. The mean divides by the weights of the labels that are "

@@ -76,7 +76,7 @@ Op LinearKlDivOp() {
       .options = {Reduction(),
                   Number("temperature", 1, 1e-30, 1e30,
                          "Divides both heads' logits. The loss is not scaled by its square."),
-                  MaxWorkspaceBytes(), ReturnNormalizers()},
+                  PrecisionOption(), MaxWorkspaceBytes(), ReturnNormalizers()},
       .returns =
           "float32: a scalar, or [...] unreduced. The mean divides by the number of rows that are "
           "not masked out. Extras when reduced: `sum` and `denominator`.",

@@ -22,13 +22,17 @@ class Projection {
   float* Logits(int64_t block) const;
   bool Keeps(int64_t block) const;
 
-  Kernel Forward(RowRange chunk, int64_t block) const;
+  // Comes before a chunk's first Forward.
+  void PrepareForward(RowRange chunk, std::vector<Kernel>& kernels) const;
+  void Forward(RowRange chunk, int64_t block, std::vector<Kernel>& kernels) const;
+  kernels::DeferredSteps StepsOf(RowRange chunk, int64_t block) const;
 
-  // Comes before a chunk's first block. Ignored rows then add nothing to the weight's gradient,
+  // Comes before a chunk's first Backward. Ignored rows then add nothing to the weight's gradient,
   // whatever they hold.
   void PrepareBackward(RowRange chunk, const kernels::HeadLoss& loss,
                        std::vector<Kernel>& kernels) const;
-  void Backward(RowRange chunk, int64_t block, std::vector<Kernel>& kernels) const;
+  void Backward(RowRange chunk, int64_t block, const kernels::HeadLoss& loss,
+                std::vector<Kernel>& kernels) const;
 
  private:
   // A gradient that is summed over every row.
@@ -41,6 +45,10 @@ class Projection {
   static Sum MakeSum(const BoundCall& call, Shard& shard, const std::string& name,
                      bool has_many_chunks);
 
+  int64_t SlotOf(int64_t block) const;
+  HeadBlock BlockOf(RowRange chunk, int64_t block) const;
+  void AddToInput(RowRange chunk, int64_t block, std::vector<Kernel>& kernels) const;
+  void AddToWeight(RowRange chunk, int64_t block, std::vector<Kernel>& kernels) const;
   void AddToBias(RowRange chunk, int64_t block, std::vector<Kernel>& kernels) const;
 
   int site_;
@@ -57,9 +65,10 @@ class Projection {
   Sum grad_weight_;
   Sum grad_bias_;
   float* logits_;
-  float* kept_input_;
   const float* one_;
   float* bias_chains_;  // Of the segment of rows that a chunk ended in.
+  std::optional<ExactProjection> exact_;
+  float* kept_input_ = nullptr;  // Without that.
 };
 
 }  // namespace lossd::server

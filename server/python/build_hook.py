@@ -16,7 +16,10 @@ class BuildServer(BuildHookInterface[Any]):
         root = Path(self.root)
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         shutil.rmtree(root / "build/bundle", ignore_errors=True)
-        for command in (["scripts/setup", "cuda"], ["scripts/bundle", "build/bundle"]):
+        for command in (
+            ["scripts/setup", "cuda"],
+            ["scripts/bundle", "build/bundle", "--for-wheel"],
+        ):
             subprocess.run(command, cwd=root, env={**os.environ, "PATH": path}, check=True)
         build_data["force_include"][str(root / "build/bundle")] = "lossd_server"
         build_data["pure_python"] = False

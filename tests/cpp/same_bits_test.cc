@@ -5,6 +5,7 @@
 #include <cfenv>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "common/digest.h"
 #include "common/text.h"
 #include "server/devices/cuda_device.h"
@@ -16,6 +17,7 @@ namespace lossd::server {
 namespace {
 
 constexpr uint64_t kCallsPerOp = 150;
+constexpr uint64_t kCallsPerPrecision = 45;
 
 // The reference on one thread comes first. GPUs, real or simulated, are there if CUDA finds any.
 std::list<TestEngine> EveryKindOfDevice() {
@@ -63,19 +65,29 @@ const std::map<std::string, uint64_t>& PinnedDigests() {
       {"batch_hard_triplet_loss", 0xa362137488e97b54},
       {"linear_cross_entropy", 0xa368151bfdde756a},
       {"linear_kl_div", 0x935dd64276d1db9b},
+      {"linear_at_high", 0x57ea9012bd959779},
+      {"linear_at_medium", 0x94e96898a923a31c},
+      {"linear_cross_entropy_at_high", 0xd1a554fe1fef970a},
+      {"linear_cross_entropy_at_medium", 0x7e4b04a267748bae},
+      {"linear_kl_div_at_high", 0x2135af530936547c},
+      {"linear_kl_div_at_medium", 0xc385f3169c3385d9},
       {"create", 0xb461d5157592b720},
   };
   return *kDigests;
 }
 
+// An op's name, and then perhaps "_at_" and a precision.
 class EveryOp : public testing::TestWithParam<std::string> {};
 
 TEST_P(EveryOp, GivesThePinnedBitsOnEveryKindOfDevice) {
+  const auto [op, precision] =
+      std::pair<std::string, std::string>(absl::StrSplit(GetParam(), "_at_"));
   std::list<TestEngine> engines = EveryKindOfDevice();
   uint64_t digest = kEmptyDigest;
-  for (uint64_t seed = 0; seed < kCallsPerOp; ++seed) {
+  for (uint64_t seed = 0; seed < (precision.empty() ? kCallsPerOp : kCallsPerPrecision); ++seed) {
     RandomCalls random(seed);
-    Call call = random.Make(GetParam());
+    Call call = random.Make(op);
+    if (!precision.empty()) call.options["precision"] = precision;
     SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", Describe(call)));
     std::optional<Answer> expected;
     for (TestEngine& engine : engines) {
@@ -97,7 +109,11 @@ TEST_P(EveryOp, GivesThePinnedBitsOnEveryKindOfDevice) {
 
 std::vector<std::string> OpNames() {
   std::vector<std::string> names;
-  for (const Op& op : AllOps()) names.push_back(op.name);
+  for (const Op& op : AllOps()) {
+    names.push_back(op.name);
+    if (FindNamed(op.options, "precision") != nullptr)
+      names.insert(names.end(), {op.name + "_at_high", op.name + "_at_medium"});
+  }
   return names;
 }
 

@@ -63,6 +63,12 @@ class Case {
     return static_cast<T*>(Place(Bytes(count * sizeof(T), std::byte{0x3c}), sizeof(T), promise));
   }
 
+  // Aligned to 16, for what each backend lays out in its own way.
+  template <class T>
+  T* OpaqueSpace(int64_t count) {
+    return static_cast<T*>(Place(Bytes(count * sizeof(T), std::byte{0x3c}), 16, Promise::kNothing));
+  }
+
   FloatsOut MaybeOut(int64_t count) { return OneIn(4) ? FloatsOut{} : Out(count); }
   Upstream AnyUpstream(int64_t losses);
 

@@ -1,4 +1,5 @@
-// Holds every CUDA kernel, on every GPU, to the reference's bits. It uses no test framework, so
+// Holds every CUDA kernel, on every GPU, to the reference's bits; exact products with and without
+// tensor cores, so it fails where those are not in use. It uses no test framework, so
 // that it builds with only nvcc and CMake.
 //
 //   cuda_kernel_tests [SUITE]
@@ -39,6 +40,10 @@ int Failures(const Suite& suite, int gpus) {
     for (int seed = shares ? ordinal : 0; seed < suite.cases; seed += shares ? gpus : 1) {
       gpu.Pretend(kSizes[seed % std::size(kSizes)]);
       if (!Agree(suite, seed, gpu)) ++failures;
+      if (!suite.name.starts_with("exact")) continue;
+      gpu.UseTensorCores(false);
+      if (!Agree(suite, seed, gpu)) ++failures;
+      gpu.UseTensorCores(true);
     }
   }
   std::cout << suite.name << ": " << suite.cases << " cases, " << failures << " failed\n"
@@ -50,6 +55,11 @@ bool Passes(const std::string& only) {
   int gpus = 0;
   CheckCuda(cudaGetDeviceCount(&gpus));
   int failures = 0;
+  for (int ordinal = 0; ordinal < gpus; ++ordinal) {
+    const GpuBackend gpu(ordinal);
+    std::cout << gpu.name() << ": " << gpu.tensor_cores().Description() << '\n';
+    if (!gpu.tensor_cores().IsInUse()) ++failures;
+  }
   bool ran = false;
   for (const Suite& suite : AllSuites()) {
     if (!only.empty() && suite.name != only) continue;

@@ -45,6 +45,15 @@ class Runner {
     kernels_.cross_entropy(args, {0, args.outer * args.inner}, Scratch(ScratchFloats(args)));
   }
 
+  void operator()(const TakeTargets& args) { Run(args); }
+  void operator()(const RoundLines& args) {
+    kernels_.round_lines(args, {0, args.out.lines}, Scratch(ScratchFloats(args)));
+  }
+  void operator()(const ExactProduct& args) {
+    kernels_.exact_product(args, {0, args.left.lines}, {0, args.right.lines},
+                           Scratch(ScratchFloats(args)));
+  }
+
   void operator()(const Product& args) {
     float* const scratch = Scratch(ScratchFloats(args));
     for (int64_t row = 0; row < args.rows; row += kMaxProductRows) {

@@ -24,6 +24,7 @@ struct Suite {
 std::vector<Suite> BasicSuites();
 std::vector<Suite> LossSuites();
 std::vector<Suite> HeadSuites();
+std::vector<Suite> ExactSuites();
 std::vector<Suite> ShardSuites();
 std::vector<Suite> TrainingSuites();
 
@@ -31,6 +32,7 @@ inline std::vector<Suite> AllSuites() {
   std::vector<Suite> suites = BasicSuites();
   for (const Suite& suite : LossSuites()) suites.push_back(suite);
   for (const Suite& suite : HeadSuites()) suites.push_back(suite);
+  for (const Suite& suite : ExactSuites()) suites.push_back(suite);
   for (const Suite& suite : ShardSuites()) suites.push_back(suite);
   for (const Suite& suite : TrainingSuites()) suites.push_back(suite);
   return suites;

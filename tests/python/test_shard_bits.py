@@ -93,8 +93,22 @@ def linear_kl_div(draw):
     "make", [embedding, embedding_bag, linear, linear_cross_entropy, linear_kl_div]
 )
 def test_every_result_and_gradient_has_one_devices_bits(layouts, make, seed):
-    draw, op = Draw(seed), make.__name__
+    draw = Draw(seed)
+    compare_layouts(layouts, draw, make.__name__, *make(draw))
+
+
+@pytest.mark.parametrize("seed", range(16, 24))
+@pytest.mark.parametrize("make", [linear, linear_cross_entropy, linear_kl_div])
+def test_so_has_each_at_a_lower_precision(layouts, make, seed):
+    draw = Draw(seed)
     weights, others, options, upstream = make(draw)
+    options["precision"] = "medium" if seed % 3 else "high"
+    if options.get("max_workspace_bytes"):
+        options["max_workspace_bytes"] = 4 << 20
+    compare_layouts(layouts, draw, make.__name__, weights, others, options, upstream)
+
+
+def compare_layouts(layouts, draw, op, weights, others, options, upstream):
     differentiable = [
         name
         for name, array in (weights | others).items()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -74,7 +75,10 @@ def test_it_needs_of_the_machine_only_glibc_2_28(installed, wheels):
         re.match(r"(lib(c|m|dl|pthread|rt|resolv)\.so|ld-linux)", name) for name in outside
     ), outside
     assert max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", headers))) <= 28
-    assert set(re.findall(r"R(?:UN)?PATH.*\[(.*)\]", headers)) == {"$ORIGIN/../lib"}
+    assert set(re.findall(r"R(?:UN)?PATH.*\[(.*)\]", headers)) == {
+        "$ORIGIN/../lib",
+        "$ORIGIN/../lib:$ORIGIN/../../nvidia/cu13/lib",
+    }
 
 
 def test_namesakes_of_its_libraries_are_not_loaded(installed, tmp_path):
@@ -90,6 +94,23 @@ def test_it_has_the_vector_kernels_and_the_cuda_ones(installed, client):
     devices = installed.run("python", "-c", DESCRIBE, LD_LIBRARY_PATH=SIMULATOR, GPUSIM_DEVICES="1")
     assert f"cpu:0={fastest}," in devices
     assert "cuda:0=" in devices
+
+
+def test_it_finds_cublas_lt_where_pip_puts_it_and_serves_without(installed, tmp_path):
+    shutil.copy(SIMULATOR / "libcudart.so.13", tmp_path)
+
+    def describe():
+        return installed.run("python", "-c", DESCRIBE, LD_LIBRARY_PATH=tmp_path, GPUSIM_DEVICES="1")
+
+    assert "no tensor cores" in describe()
+    (nvidias := installed.package.parent / "nvidia/cu13/lib").mkdir(parents=True)
+    shutil.copy(SIMULATOR / "libcublasLt.so.13", nvidias)
+    assert "tensor cores by cuBLASLt" in describe()
+
+
+def test_the_engines_timer_runs_on_the_wheels_libraries(installed):
+    run("tar", "-xzf", ROOT / "dist/for-check-gpu/engine_timer.tar.gz", "-C", installed.package)
+    assert "not found" not in run("ldd", installed.package / "bin/engine_timer")
 
 
 @pytest.mark.slow

@@ -172,7 +172,7 @@ lt::Status cublasLtMatmulAlgoGetHeuristic(lt::Object /*handle*/, lt::Object oper
                                           lt::Suggestion* suggestions, int* count) {
   if (!IsAllowed(operation, LayoutOf(a), LayoutOf(b), LayoutOf(d))) return kNotSupported;
   Attributes& preferred = *static_cast<Attributes*>(preference);
-  const Kind by_rows = LayoutOf(d).columns < 32 ? kFewRows : kManyRows;
+  const Kind by_rows = LayoutOf(d).columns < 128 ? kFewRows : kManyRows;
   suggestions[0] = {.algorithm = {preferred[lt::kAlignmentOfA + 3] < 16 ? kUnaligned : by_rows},
                     .workspace_bytes = preferred[lt::kMostWorkspaceBytes]};
   *count = 1;
@@ -187,7 +187,7 @@ lt::Status cublasLtMatmul(lt::Object /*handle*/, lt::Object operation, const voi
   if (Suffers("library_refuses")) return kExecutionFailed;
   const uint64_t kind = (*algorithm)[0];
   const bool is_lossy =
-      Suffers("inexact_library") || (kind == kFewRows && Suffers("inexact_algorithm"));
+      Suffers("inexact_library") || (kind == kManyRows && Suffers("inexact_algorithm"));
   const bool is_allowed =
       IsAllowed(operation, LayoutOf(a_layout), LayoutOf(b_layout), LayoutOf(d_layout)) &&
       *static_cast<const float*>(alpha) == 1 && *static_cast<const float*>(beta) == 0 &&

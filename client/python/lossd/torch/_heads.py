@@ -38,6 +38,7 @@ class LinearCrossEntropyLoss(ResidentModule):
         ignore_index: int = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        precision: str = "highest",
         max_workspace_bytes: int | None = None,
         name: str | None = None,
         seed: int | None = None,
@@ -52,6 +53,7 @@ class LinearCrossEntropyLoss(ResidentModule):
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.label_smoothing = label_smoothing
+        self.precision = precision
         self.max_workspace_bytes = max_workspace_bytes
         self.on_mismatch = on_mismatch
         self._origin = f"class_weight of {type(self).__name__}, created at {built_at(self)}"
@@ -84,6 +86,7 @@ class LinearCrossEntropyLoss(ResidentModule):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
+            precision=self.precision,
             max_workspace_bytes=self.max_workspace_bytes,
             on_mismatch=self.on_mismatch,
         )
@@ -97,7 +100,7 @@ class LinearCrossEntropyLoss(ResidentModule):
             "target": torch.zeros(input.shape[:-1], dtype=torch.uint8, device="cpu"),
             "linear_bias": None if self.bias is None else self.bias.resident,
         }
-        options = {"max_workspace_bytes": self.max_workspace_bytes}
+        options = {"precision": self.precision, "max_workspace_bytes": self.max_workspace_bytes}
         result = get_client().compute("linear_cross_entropy", arguments, options)
         return to_torch(result.extras["prediction"], input.device)
 
@@ -117,6 +120,7 @@ class LinearKLDivLoss(ResidentModule):
         *,
         temperature: float = 1.0,
         reduction: str = "mean",
+        precision: str = "highest",
         max_workspace_bytes: int | None = None,
         name: str | None = None,
         seed: int | None = None,
@@ -130,6 +134,7 @@ class LinearKLDivLoss(ResidentModule):
         self.num_classes = num_classes
         self.temperature = temperature
         self.reduction = reduction
+        self.precision = precision
         self.max_workspace_bytes = max_workspace_bytes
         self.on_mismatch = on_mismatch
         sizes_of("teacher_weight", teacher_weight)
@@ -158,6 +163,7 @@ class LinearKLDivLoss(ResidentModule):
             mask,
             temperature=self.temperature,
             reduction=self.reduction,
+            precision=self.precision,
             max_workspace_bytes=self.max_workspace_bytes,
             on_mismatch=self.on_mismatch,
         )

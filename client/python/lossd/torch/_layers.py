@@ -163,6 +163,7 @@ class Linear(ResidentModule, torch.nn.Linear):
         device: object = None,
         dtype: torch.dtype | None = None,
         *,
+        precision: str = "highest",
         name: str | None = None,
         seed: int | None = None,
         pool: str | None = None,
@@ -171,6 +172,7 @@ class Linear(ResidentModule, torch.nn.Linear):
         _given: Pretrained | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias=False, device="meta")
+        self.precision = precision
         self.on_mismatch = on_mismatch
         Maker(self, name, device, pool, sharded, dtype, seed).head(
             in_features, out_features, bias, _given
@@ -186,4 +188,6 @@ class Linear(ResidentModule, torch.nn.Linear):
 
     @eagerly
     def forward(self, input: Argument) -> torch.Tensor:
-        return functional.linear(input, self.weight, self.bias, on_mismatch=self.on_mismatch)
+        return functional.linear(
+            input, self.weight, self.bias, precision=self.precision, on_mismatch=self.on_mismatch
+        )

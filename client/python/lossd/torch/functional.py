@@ -284,11 +284,13 @@ def linear(
     weight: Argument,
     bias: Argument | None = None,
     *,
+    precision: str = "highest",
     device: object = None,
     on_mismatch: OnMismatch = "error",
 ) -> Tensor:
     """`input` times the transpose of `weight`, plus `bias`."""
-    return call("linear", {"input": input, "weight": weight, "bias": bias}, {}, device, on_mismatch)
+    arguments = {"input": input, "weight": weight, "bias": bias}
+    return call("linear", arguments, {"precision": precision}, device, on_mismatch)
 
 
 def linear_cross_entropy(
@@ -301,6 +303,7 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    precision: str = "highest",
     max_workspace_bytes: int | None = None,
     device: object = None,
     on_mismatch: OnMismatch = "error",
@@ -317,6 +320,7 @@ def linear_cross_entropy(
         "ignore_index": ignore_index,
         "reduction": reduction,
         "label_smoothing": label_smoothing,
+        "precision": precision,
         "max_workspace_bytes": max_workspace_bytes,
     }
     return call("linear_cross_entropy", arguments, options, device, on_mismatch)
@@ -331,6 +335,7 @@ def linear_kl_div(
     *,
     temperature: float = 1.0,
     reduction: str = "mean",
+    precision: str = "highest",
     max_workspace_bytes: int | None = None,
     device: object = None,
     on_mismatch: OnMismatch = "error",
@@ -346,6 +351,7 @@ def linear_kl_div(
     options = {
         "temperature": temperature,
         "reduction": reduction,
+        "precision": precision,
         "max_workspace_bytes": max_workspace_bytes,
     }
     return call("linear_kl_div", arguments, options, device, on_mismatch)
