@@ -80,7 +80,9 @@ class Lines {
     uint32_t squares[Share::kLines] = {};
     Each<Share::kLines>([&](int line) {
       const Magnifier<float> magnify(FromBits(largest[line]));
-      ForEachOfLine([&](int q, int c) { squares[line] += SquareBound(magnify(At(line, q, c))); });
+      if (!magnify.is_finite()) ForEachOfLine([&](int q, int c) { At(line, q, c) = 0.0F; });
+      ForEachOfLine(
+          [&](int q, int c) { squares[line] += SquareBound(magnify.OfFinite(At(line, q, c))); });
     });
     CombineBlock<Share>(squares, [](uint32_t a, uint32_t b) { return a + b; });
     Each<Share::kLines>([&](int line) {
@@ -145,11 +147,11 @@ class Lines {
       Four<uint16_t> halves;
       if (args_.dithers) {
         ForEachOfFour([&](int c) {
-          halves[c] = ToFloat16(rounder.Dither(magnify(At(line, q, c)), Position(q) + c));
+          halves[c] = ToFloat16(rounder.Dither(magnify.OfFinite(At(line, q, c)), Position(q) + c));
         });
       } else {
         ForEachOfFour(
-            [&](int c) { halves[c] = ToFloat16(rounder.Round(magnify(At(line, q, c)))); });
+            [&](int c) { halves[c] = ToFloat16(rounder.Round(magnify.OfFinite(At(line, q, c)))); });
       }
       __stwb(reinterpret_cast<ushort4*>(to + Position(q)),
              {halves[0], halves[1], halves[2], halves[3]});
@@ -174,7 +176,7 @@ class Lines {
 };
 
 template <class Share>
-__global__ void __launch_bounds__(Share::kMostThreads, 1)
+__global__ void __launch_bounds__(Share::kMostThreads, Share::kLines == 1 ? 5 : 1)
     RoundEachLine(const __grid_constant__ RoundLines args) {
   for (int64_t first = int64_t{blockIdx.x} * Share::kLines; first < WholeQuads(args.out.lines);
        first += int64_t{gridDim.x} * Share::kLines) {

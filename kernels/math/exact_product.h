@@ -37,8 +37,11 @@ class Magnifier {
     inverse_ = Select(power < V(kInfinity), power * V(0x1p-8F), V(FromBits(0x7fc00000U)));
   }
 
+  LOSSD_INLINE auto is_finite() const { return factor_ > V(0.0F); }
+
   // A line that is not finite becomes zeros, and gets a step that is NaN.
-  LOSSD_INLINE V operator()(V x) const { return Select(factor_ > V(0.0F), x * factor_, V(0.0F)); }
+  LOSSD_INLINE V operator()(V x) const { return Select(is_finite(), OfFinite(x), V(0.0F)); }
+  LOSSD_INLINE V OfFinite(V x) const { return x * factor_; }
   LOSSD_INLINE V inverse() const { return inverse_; }
 
  private:
