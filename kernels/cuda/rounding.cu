@@ -176,7 +176,7 @@ class Lines {
 };
 
 template <class Share>
-__global__ void __launch_bounds__(Share::kMostThreads, Share::kLines == 1 ? 5 : 1)
+__global__ void __launch_bounds__(Share::kMostThreads, Share::kLines == 1 ? 4 : 1)
     RoundEachLine(const __grid_constant__ RoundLines args) {
   for (int64_t first = int64_t{blockIdx.x} * Share::kLines; first < WholeQuads(args.out.lines);
        first += int64_t{gridDim.x} * Share::kLines) {
