@@ -1,7 +1,8 @@
-# Stands in for CUDA's runtime when LD_LIBRARY_PATH names its folder. It is never installed, nothing
-# links to it, and it links to nothing of lossd's.
+# Stands in for CUDA's runtime and driver when LD_LIBRARY_PATH names its folder. It is never
+# installed, nothing links to it, and it links to nothing of lossd's.
 add_library(gpusim SHARED
   control_instructions.cc
+  driver.cc
   executor.cc
   float_instructions.cc
   global_memory.cc
@@ -23,9 +24,13 @@ target_include_directories(gpusim SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 # A warp's threads are the lanes of the host's vectors. It runs only where it was built.
 target_compile_options(gpusim PRIVATE
   -O3 -march=native -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-semantic-interposition)
-target_link_options(gpusim PRIVATE
+# Python loads it too, and may have an older C++ library by then.
+target_link_options(gpusim PRIVATE -static-libstdc++
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
 target_link_libraries(gpusim PRIVATE Threads::Threads)
+# The driver is the same library, so that a process has one machine.
+add_custom_command(TARGET gpusim POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcudart.so.13 $<TARGET_FILE_DIR:gpusim>/libcuda.so.1)
 
 add_subdirectory(cublas_lt)
 

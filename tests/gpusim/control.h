@@ -22,7 +22,11 @@ struct Traffic {
   // PTX instructions, each counted for all 32 threads of its warp, as a GPU issues it.
   int64_t instructions = 0;
   int64_t launches = 0;
-  int64_t waits = 0;  // Of the host, for a stream or an event.
+  int64_t waits = 0;           // Of the host, for a stream or an event.
+  int64_t spinning_waits = 0;  // Those in which CUDA would keep a core busy, however long they are.
+  int64_t copies = 0;
+  int64_t host_bytes = 0;  // Copied between a GPU and the host.
+  int64_t allocations = 0;
 };
 
 // Gives the host's address of a device's bytes, after the checks that a kernel's access gets.
@@ -41,6 +45,9 @@ struct Control {
   int (*launch_on_host)(void* stream, std::function<const char*(const DeviceBytes&)> work);
   // Whether the thread's device has that file in GPUSIM_FAULTS.
   bool (*suffers)(const char* fault);
+
+  // Freed memory that a device's pool still holds.
+  int64_t (*pooled_bytes)(int ordinal);
 };
 
 inline const Control* FindControl() {

@@ -7,7 +7,6 @@
 namespace gpusim {
 namespace {
 
-constexpr uint64_t kAlignment = 256;
 // Between allocations, so that an overrun of one does not land in the next.
 constexpr uint64_t kGap = uint64_t{1} << 26;
 
@@ -18,18 +17,29 @@ bool Holds(const GlobalMemory::Allocation& allocation, uint64_t address, size_t 
 
 }  // namespace
 
-uint64_t GlobalMemory::Reserve(size_t size) {
+uint64_t GlobalMemory::Reserve(size_t size, uint64_t alignment) {
   const std::lock_guard lock(mutex_);
-  const uint64_t address = next_address_;
-  next_address_ += (size / kAlignment + 1) * kAlignment + kGap;
+  const uint64_t address = (next_address_ + alignment - 1) / alignment * alignment;
+  next_address_ = address + size + kGap;
   return address;
 }
 
 void GlobalMemory::Map(uint64_t address, size_t size, int device) {
-  auto allocation =
-      std::make_shared<Allocation>(Allocation{address, device, std::vector(size, kPoison)});
+  const auto bytes = std::make_shared<std::vector<std::byte>>(size, kPoison);
+  Map(std::make_shared<Allocation>(address, device, *bytes, bytes));
+}
+
+void GlobalMemory::Map(std::shared_ptr<Allocation> allocation) {
   const std::lock_guard lock(mutex_);
+  const uint64_t address = allocation->address;
   allocations_[address] = std::move(allocation);
+}
+
+std::shared_ptr<GlobalMemory::Allocation> GlobalMemory::At(uint64_t address) const {
+  const std::lock_guard lock(mutex_);
+  auto after = allocations_.upper_bound(address);
+  if (after == allocations_.begin()) return nullptr;
+  return Holds(*(--after)->second, address, 1) ? after->second : nullptr;
 }
 
 void GlobalMemory::Unmap(uint64_t address) {
@@ -56,6 +66,8 @@ std::shared_ptr<GlobalMemory::Allocation> GlobalMemory::Find(uint64_t address, s
     throw Fault(cudaErrorIllegalAddress,
                 "wrong device: the memory is on device " + std::to_string(found->device));
   }
+  if (found->needs_grant && (found->grants >> device & 1) == 0)
+    throw Fault(cudaErrorIllegalAddress, "the mapping has not been made accessible");
   return found;
 }
 

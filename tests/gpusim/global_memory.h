@@ -1,6 +1,7 @@
 #ifndef LOSSD_TESTS_GPUSIM_GLOBAL_MEMORY_H_
 #define LOSSD_TESTS_GPUSIM_GLOBAL_MEMORY_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -23,13 +24,21 @@ class GlobalMemory {
   struct Allocation {
     uint64_t address;
     int device;
-    std::vector<std::byte> bytes;
+    std::span<std::byte> bytes;
+    std::shared_ptr<void> owner;
+    // For memory that the driver has mapped: a bit for each device that has been given access.
+    bool needs_grant = false;
+    std::atomic<uint64_t> grants = 0;
   };
 
   // An address, which has no memory until Map.
-  uint64_t Reserve(size_t size);
+  uint64_t Reserve(size_t size, uint64_t alignment = 256);
   void Map(uint64_t address, size_t size, int device);
+  void Map(std::shared_ptr<Allocation> allocation);
   void Unmap(uint64_t address);
+
+  // Null if no allocation has that byte.
+  std::shared_ptr<Allocation> At(uint64_t address) const;
 
   // Throws a Fault unless the bytes lie in one allocation of that device.
   std::shared_ptr<Allocation> Find(uint64_t address, size_t size, int device) const;

@@ -1,8 +1,10 @@
 #include "tests/gpusim/machine.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -39,7 +41,24 @@ void Device::Attempt(const std::function<void()>& work) {
   }
 }
 
+cudaStream_t Device::NewStream() {
+  const std::lock_guard lock(mutex_);
+  return streams_.emplace_back(new CUstream_st{this});
+}
+
+std::vector<cudaStream_t> Device::Streams() {
+  const std::lock_guard lock(mutex_);
+  return streams_;
+}
+
+int Device::Serial() const {
+  const char* const first = std::getenv("GPUSIM_FIRST");
+  return ordinal + (first == nullptr ? 0 : std::atoi(first));
+}
+
 Machine::Machine() {
+  if (const char* const log = std::getenv("GPUSIM_LOG"))
+    log_ = open(log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
   const char* const count = std::getenv("GPUSIM_DEVICES");
   for (int ordinal = 0; ordinal < (count == nullptr ? 1 : std::min(64, std::atoi(count)));
        ++ordinal) {
@@ -73,6 +92,13 @@ void Machine::AddTraffic(const Traffic& traffic) {
   traffic_.instructions += traffic.instructions;
   traffic_.launches += traffic.launches;
   traffic_.waits += traffic.waits;
+  traffic_.spinning_waits += traffic.spinning_waits;
+  traffic_.copies += traffic.copies;
+  traffic_.host_bytes += traffic.host_bytes;
+  traffic_.allocations += traffic.allocations;
+  if (log_ < 0) return;
+  dprintf(log_, "%" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 " %" PRId64 "\n", traffic.launches,
+          traffic.waits, traffic.copies, traffic.allocations, traffic.host_bytes);
 }
 
 Traffic Machine::TakeTraffic() {

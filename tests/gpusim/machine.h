@@ -9,6 +9,7 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <vector>
 
 #include "tests/gpusim/fault.h"
 #include "tests/gpusim/global_memory.h"
@@ -31,11 +32,24 @@ struct Device {
   // Runs `work` unless the device has failed. A Fault becomes its sticky error.
   void Attempt(const std::function<void()>& work);
 
+  // It lasts as long as the machine.
+  cudaStream_t NewStream();
+  std::vector<cudaStream_t> Streams();
+
+  // The GPU's own number, which is the same in every process.
+  int Serial() const;
+
   int ordinal = 0;
   std::atomic<cudaError_t> sticky_error = cudaSuccess;
   std::atomic<size_t> used_bytes = 0;
+  std::atomic<int64_t> pooled_bytes = 0;
+  std::atomic<bool> waits_block = false;
   std::atomic<bool> trimmed = false;  // Since the last allocation.
   std::atomic<uint64_t> peers = 0;    // A bit for each device that may use this one's pool.
+
+ private:
+  std::mutex mutex_;
+  std::vector<cudaStream_t> streams_;
 };
 
 class Machine {
@@ -63,8 +77,12 @@ class Machine {
   GlobalMemory memory_;
   std::mutex traffic_mutex_;
   Traffic traffic_;
+  int log_ = -1;  // The file that GPUSIM_LOG names.
   std::atomic<bool> counts_traffic_ = false;
 };
+
+// Devices are joined in pairs, so that four have both kinds of neighbour.
+bool AreJoined(int a, int b);
 
 // Logs a fault, and returns its code.
 cudaError_t Report(const Fault& fault);

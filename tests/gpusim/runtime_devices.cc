@@ -32,6 +32,7 @@ struct CUevent_st {  // NOLINT(readability-identifier-naming)
   }
 
   gpusim::Device* device;
+  bool blocks;
   std::mutex mutex;
   Mark mark;
   std::atomic<bool> destroyed = false;
@@ -63,6 +64,21 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   });
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  return Call([&] {
+    Require(attribute == cudaDevAttrKernelExecTimeout, cudaErrorNotSupported,
+            "that attribute is not simulated");
+    *value = Machine::Get().device(device).Suffers("display") ? 1 : 0;
+  });
+}
+
+cudaError_t cudaSetDeviceFlags(unsigned flags) {
+  return Call([&] {
+    Machine::Get().Current().waits_block =
+        (flags & cudaDeviceScheduleMask) == cudaDeviceScheduleBlockingSync;
+  });
+}
+
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
     case cudaSuccess:
@@ -77,13 +93,14 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
-  return Call([&] { *stream = new CUstream_st{&Machine::Get().Current()}; });
+  return Call([&] { *stream = Machine::Get().Current().NewStream(); });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return Call([&] {
-    Machine::Get().AddTraffic({.waits = 1});
-    CUstream_st::Of(stream).queue.RunUntil(stream->queue.End());
+    const bool blocks = CUstream_st::Of(stream).device->waits_block;
+    Machine::Get().AddTraffic({.waits = 1, .spinning_waits = blocks ? 0 : 1});
+    stream->queue.RunUntil(stream->queue.End());
     stream->device->CheckAlive();
   });
 }
@@ -96,9 +113,18 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   });
 }
 
+// A thread that keeps asking is waiting. So the work is then done, unless it is held.
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  constexpr int kPollsOfAWait = 3;
+  thread_local int polls = 0;
   const cudaError_t code = Call([&] { CUstream_st::Of(stream); });
-  return code != cudaSuccess || stream->queue.IsIdle() ? code : cudaErrorNotReady;
+  if (code != cudaSuccess || stream->queue.IsIdle()) return code;
+  if (++polls % kPollsOfAWait != 0 || stream->device->Suffers("hold")) return cudaErrorNotReady;
+  return Call([&] {
+    Machine::Get().AddTraffic({.waits = 1});
+    stream->queue.RunUntil(stream->queue.End());
+    stream->device->CheckAlive();
+  });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
@@ -107,8 +133,10 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return Call([&] { *event = new CUevent_st{&Machine::Get().Current()}; });
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  return Call([&] {
+    *event = new CUevent_st{&Machine::Get().Current(), (flags & cudaEventBlockingSync) != 0};
+  });
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -126,8 +154,8 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return Call([&] {
-    Machine::Get().AddTraffic({.waits = 1});
-    CUevent_st::Of(event).Latest().Reach();
+    Machine::Get().AddTraffic({.waits = 1, .spinning_waits = CUevent_st::Of(event).blocks ? 0 : 1});
+    event->Latest().Reach();
     event->device->CheckAlive();
   });
 }

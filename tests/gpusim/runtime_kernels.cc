@@ -54,6 +54,9 @@ void Run(const Launch& launch, const Device& device) {
                     machine.counts_traffic() ? &traffic : nullptr);
   traffic.instructions = Execute(launch, global) * kLanes;
   machine.AddTraffic(traffic);
+  constexpr int64_t kMostOnADisplay = int64_t{1} << 30;
+  Require(traffic.instructions <= kMostOnADisplay || !device.Suffers("display"),
+          cudaErrorLaunchTimeout, "a kernel held up the display for too long");
 }
 
 int LaunchOnHost(void* handle, std::function<const char*(const DeviceBytes&)> work) {
@@ -108,7 +111,8 @@ extern const gpusim::Control kGpusimControl = {
     .report_unused_kernels = gpusim::ReportUnusedKernels,
     .refusal_of = gpusim::RefusalOf,
     .launch_on_host = gpusim::LaunchOnHost,
-    .suffers = [](const char* fault) { return Machine::Get().Current().Suffers(fault); }};
+    .suffers = [](const char* fault) { return Machine::Get().Current().Suffers(fault); },
+    .pooled_bytes = [](int ordinal) { return Machine::Get().device(ordinal).pooled_bytes.load(); }};
 
 // Every kernel is decoded here, launched or not, and one inexact instruction ends the program.
 void** __cudaRegisterFatBinary(void* wrapper) {

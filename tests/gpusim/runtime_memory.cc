@@ -1,5 +1,6 @@
 // CUDA's functions for memory and copies.
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -81,6 +82,9 @@ void EnqueueCopy(CUstream_st& stream, End to, End from, size_t size) {
   if (size == 0) return;
   to.Check(size);
   from.Check(size);
+  const bool uses_host = to.device == nullptr || from.device == nullptr;
+  Machine::Get().AddTraffic(
+      {.copies = 1, .host_bytes = uses_host ? static_cast<int64_t>(size) : 0});
   stream.Enqueue([=, device = stream.device] {
     device->InjectStickyError();
     to.With(size, [&](std::byte* out) {
@@ -89,12 +93,25 @@ void EnqueueCopy(CUstream_st& stream, End to, End from, size_t size) {
   });
 }
 
-// Devices are joined in pairs, so that four have both kinds of neighbour.
+// The device that has a copy's source, which must be open to `reader`.
+const Device& SourceOf(const void* from, size_t size, const Device& reader) {
+  const auto mapped = Machine::Get().memory().At(reinterpret_cast<uintptr_t>(from));
+  const bool is_mapped = mapped != nullptr && mapped->needs_grant;
+  const Device& source = is_mapped ? Machine::Get().device(mapped->device)
+                                   : *DeviceBlocks().Holder(from, size).value_or(&reader);
+  source.CheckAlive();
+  const uint64_t readers = is_mapped ? mapped->grants : source.peers;
+  Require(&source == &reader || (readers >> reader.ordinal & 1) != 0, cudaErrorPeerAccessNotEnabled,
+          "wrong device: the source is not open to the peer");
+  return source;
+}
+
+}  // namespace
+
 bool AreJoined(int a, int b) {
   return (a ^ b) == 1 || (a != b && Machine::Get().device(0).Suffers("all_peers"));
 }
 
-}  // namespace
 }  // namespace gpusim
 
 using gpusim::Call;
@@ -115,14 +132,17 @@ cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int device) {
   return Call([&] { *pool = reinterpret_cast<cudaMemPool_t>(&Machine::Get().device(device)); });
 }
 
-// The simulator keeps no freed memory, so a pool's settings change nothing.
+// A pool counts all freed memory as kept, until it is trimmed, whatever its settings.
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, cudaMemPoolAttr /*attribute*/,
                                     void* /*value*/) {
   return Call([&] { reinterpret_cast<Device*>(pool)->CheckAlive(); });
 }
 
 cudaError_t cudaMemPoolTrimTo(cudaMemPool_t pool, size_t /*kept*/) {
-  return Call([&] { reinterpret_cast<Device*>(pool)->trimmed = true; });
+  return Call([&] {
+    reinterpret_cast<Device*>(pool)->trimmed = true;
+    reinterpret_cast<Device*>(pool)->pooled_bytes = 0;
+  });
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer) {
@@ -158,6 +178,8 @@ cudaError_t cudaMallocAsync(void** address, size_t size, cudaStream_t stream) {
     Require(!device.Suffers("oom") && size <= gpusim::kDeviceBytes - device.used_bytes,
             cudaErrorMemoryAllocation, "");
     device.used_bytes += size;
+    device.pooled_bytes = std::max<int64_t>(0, device.pooled_bytes - static_cast<int64_t>(size));
+    Machine::Get().AddTraffic({.allocations = 1});
     const uint64_t reserved = Machine::Get().memory().Reserve(size);
     *address = reinterpret_cast<void*>(reserved);  // NOLINT(performance-no-int-to-ptr)
     gpusim::DeviceBlocks().Add(*address, {size, &device});
@@ -174,6 +196,7 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
             "wrong device: the memory is freed on another's stream");
     const auto unmap = [=] {
       block.device->used_bytes -= block.size;
+      block.device->pooled_bytes += static_cast<int64_t>(block.size);
       Machine::Get().memory().Unmap(reinterpret_cast<uintptr_t>(address));
     };
     idle ? block.device->Attempt(unmap) : stream->Enqueue(unmap);
@@ -204,12 +227,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
             "a copy must name its device's end");
     const Device* const device = CUstream_st::Of(stream).device;
     const Device* source = kind == cudaMemcpyHostToDevice ? nullptr : device;
-    if (kind == cudaMemcpyDeviceToDevice)
-      source = gpusim::DeviceBlocks().Holder(from, size).value_or(device);
+    if (kind == cudaMemcpyDeviceToDevice) source = &gpusim::SourceOf(from, size, *device);
     if (source != nullptr && source != device) {
-      source->CheckAlive();
-      Require((source->peers >> device->ordinal & 1) != 0, cudaErrorPeerAccessNotEnabled,
-              "wrong device: the source's pool is not open to the peer");
       if (device->Suffers("lost_peer_copies")) return;
       Machine::Get().AddTraffic({.peer_bytes = static_cast<int64_t>(size)});
     }
