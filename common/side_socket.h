@@ -21,6 +21,9 @@ struct Mapping {
   std::shared_ptr<void> owner;
 };
 
+// Of a region's key; and of the pattern at each end of a GPU's region, which the key replaces.
+inline constexpr size_t kRegionKeyBytes = 32;
+
 // Nothing if the system refuses.
 std::optional<Mapping> MapShared(const Descriptor& file, size_t size, int flags = 0);
 

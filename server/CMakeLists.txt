@@ -17,7 +17,12 @@ target_link_libraries(lossd_devices PUBLIC
 add_library(lossd_no_cuda STATIC devices/no_cuda.cc)
 target_link_libraries(lossd_no_cuda PUBLIC lossd_devices)
 if(LOSSD_HAS_CUDA)
-  add_library(lossd_gpus STATIC devices/cuda/cuda_device.cc devices/cuda/gpu.cc devices/cuda/staging.cc)
+  add_library(lossd_gpus STATIC
+    devices/cuda/cuda_device.cc
+    devices/cuda/cuda_stream.cc
+    devices/cuda/direct_copier.cc
+    devices/cuda/gpu.cc
+    devices/cuda/staging.cc)
   target_link_libraries(lossd_gpus PUBLIC lossd_devices PRIVATE lossd_cuda_kernels)
 else()
   add_library(lossd_gpus ALIAS lossd_no_cuda)

@@ -10,9 +10,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
+#include "common/descriptor.h"
 #include "common/files.h"
 #include "kernels/kernel.h"
 #include "lossd/error.h"
@@ -40,8 +42,8 @@ struct Buffer {
 
   Device* device = nullptr;
   Reservation reservation;
-  std::shared_ptr<void>
-      memory;  // Last, so that it is freed before its bytes can be reserved again.
+  std::shared_ptr<void> memory;      // Is freed before its bytes can be reserved again.
+  std::vector<std::byte> preloaded;  // The host's copy, if Stream::Preload has made one.
 };
 
 using BufferPtr = std::shared_ptr<Buffer>;
@@ -78,6 +80,10 @@ class Stream {
 
   // By the end of Finish, `to` has the word as the kernels so far leave it. It costs no other wait.
   virtual void ReadWord(const int64_t* from, int64_t& to) = 0;
+
+  // Says that the buffer is to be downloaded after Finish, and is never written again. A small one
+  // may then come with that wait.
+  virtual void Preload(Buffer& /*buffer*/) {}
 
   // Waits for every kernel, and reports the first failure.
   virtual Status Finish() = 0;
@@ -121,6 +127,20 @@ class Device {
 
   // Copies what finished kernels of any device wrote. It takes time, so call it from a task.
   virtual Status Copy(const BufferRange& from, const Buffer& to, int64_t offset);
+
+  // As Copy, but like an upload it may end later, so it is only for memory that Import has mapped.
+  virtual Status CopyFromImport(const BufferRange& from, const Buffer& to) {
+    return Copy(from, to, 0);
+  }
+
+  // By which other processes know a GPU. Empty for a device that can import nothing.
+  virtual std::string Uuid() const { return ""; }
+
+  // Maps memory of this device that another process has exported, and which no budget counts. Null
+  // if it cannot.
+  virtual std::shared_ptr<void> Import(const Descriptor& /*file*/, int64_t /*bytes*/) {
+    return nullptr;
+  }
 
   // The buffer itself if it is here, else a copy. Call it from a task.
   Result<BufferPtr> Bring(const BufferPtr& from);

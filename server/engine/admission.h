@@ -11,6 +11,7 @@ namespace lossd::server {
 struct SharedResult {
   int64_t offset = 0;
   std::shared_ptr<std::byte> memory;
+  Device* gpu = nullptr;  // Null for the host.
 };
 
 struct AdmittedCall : PlacedCall {

@@ -210,11 +210,13 @@ class Running : public std::enable_shared_from_this<Running> {
   std::vector<CallResult> results_;
 };
 
-}  // namespace
+struct CheckedRequest {
+  const Pool* pool;
+  Device* default_device;
+  std::vector<CheckedCall> calls;
+};
 
-Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequest& request) {
-  const Arrival arrival = {Clock::now(), engine.store().restores(), engine.NewClaimant()};
-  const ActingFor acting(arrival.claimant);
+Result<CheckedRequest> CheckRequest(const Engine& engine, const ComputeRequest& request) {
   if (request.calls.empty()) {
     return Violation{.reason = reason::kMissingArgument,
                      .arguments = {"calls"},
@@ -238,9 +240,23 @@ Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequ
     calls.push_back(CheckCall(engine, request, index, error));
   }
   if (!error.violations.empty()) return error;
+  return CheckedRequest{*pool, *default_device, std::move(calls)};
+}
 
-  LOSSD_ASSIGN_OR_RETURN(std::vector<PlacedCall> placed,
-                         PlaceCalls(engine.pools, *pool, *default_device, std::move(calls)));
+}  // namespace
+
+Result<ResultSizes> Computation::Preview(const Engine& engine, const ComputeRequest& request) {
+  LOSSD_ASSIGN_OR_RETURN(const CheckedRequest checked, CheckRequest(engine, request));
+  return MeasureResults(checked.calls);
+}
+
+Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequest& request) {
+  const Arrival arrival = {Clock::now(), engine.store().restores(), engine.NewClaimant()};
+  const ActingFor acting(arrival.claimant);
+  LOSSD_ASSIGN_OR_RETURN(CheckedRequest checked, CheckRequest(engine, request));
+  LOSSD_ASSIGN_OR_RETURN(
+      std::vector<PlacedCall> placed,
+      PlaceCalls(engine.pools, checked.pool, checked.default_device, std::move(checked.calls)));
   LOSSD_RETURN_IF_ERROR(CheckQueues(placed, engine.max_queued_calls));
   LOSSD_ASSIGN_OR_RETURN(std::vector<AdmittedCall> admitted, Admit(std::move(placed), request));
   return Computation(engine, std::move(admitted), request.ticket, arrival);

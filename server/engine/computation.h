@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
-#include "server/engine/admission.h"
+#include "server/engine/shared_tensors.h"
 
 namespace lossd::server {
 
@@ -24,6 +24,9 @@ class Computation {
 
   // Checks, places and admits. Never waits, and reports every fault of the first step that fails.
   static Result<Computation> Prepare(const Engine& engine, const ComputeRequest& request);
+
+  // Only checks.
+  static Result<ResultSizes> Preview(const Engine& engine, const ComputeRequest& request);
 
   // The memory that the caller must fill before Run, in the order of the stream.
   std::vector<Upload> Uploads() const;

@@ -76,6 +76,11 @@ std::vector<Executor::Site> SitesOf(const AdmittedCall& call) {
                      Scratch(workspace->address(), workspace->size())
                          .subspan(call.plan.workspace_bytes[site])});
   }
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    const ResultSpec& spec = call.plan.results[i];
+    if (call.Sends(spec) && !call.shared_results[i])
+      sites[spec.site].downloads.push_back(call.results[i]);
+  }
   if (sites.size() == 1) return sites;
   std::vector<BufferPtr>& at_home = sites[call.bound.home].buffers;
   for (const TensorMemory& input : call.inputs) at_home.push_back(input.On(&call.home()));

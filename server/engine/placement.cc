@@ -63,9 +63,16 @@ Device* Best(const Pool& pool, Score score) {
                            [&](const Device* a, const Device* b) { return score(a) < score(b); });
 }
 
-// With no placed arguments, only the last three terms differ. With replicas, several devices may
-// hold every argument, and the same three choose among those.
-Device* BestDeviceFor(const Arguments& placed, const Pool& pool, const Device* default_device) {
+bool HasSharedTensorsOf(const Device* gpu, const CheckedCall& call) {
+  return std::ranges::any_of(call.arguments, [&](const CheckedArgument& argument) {
+    return argument.tensor && argument.tensor->gpu == gpu;
+  });
+}
+
+// With no placed arguments, only the last four terms differ. With replicas, several devices may
+// hold every argument, and the same four choose among those.
+Device* BestDeviceFor(const CheckedCall& call, const Arguments& placed, const Pool& pool,
+                      const Device* default_device) {
   return Best(pool, [&](const Device* device) {
     int64_t bytes = 0;
     std::vector<bool> holds;  // Compares by the earliest argument first.
@@ -74,7 +81,7 @@ Device* BestDeviceFor(const Arguments& placed, const Pool& pool, const Device* d
       if (holds.back()) bytes += argument->bytes();
     }
     return std::tuple(bytes, holds, device == default_device, device->IsHealthy(),
-                      -device->active_calls());
+                      HasSharedTensorsOf(device, call), -device->active_calls());
   });
 }
 
@@ -161,7 +168,7 @@ Result<Device*> PlaceCall(const CheckedCall& call, const Pool& pool, const Devic
   if (call.on_mismatch == OnMismatch::kCopy)
     std::erase_if(fixed, [](const CheckedArgument* argument) { return !argument->StaysPut(); });
   if (device == nullptr)
-    device = BestDeviceFor(fixed.empty() ? placed : fixed, pool, default_device);
+    device = BestDeviceFor(call, fixed.empty() ? placed : fixed, pool, default_device);
   if (!pool.Holds(device)) return OutsidePool(*device, pool);
   if (CountOn(fixed, device) < std::ssize(fixed)) return Mismatch(call, fixed, pool, *device);
   LOSSD_RETURN_IF_ERROR(device->Health());

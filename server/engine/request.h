@@ -4,11 +4,11 @@
 #define LOSSD_SERVER_ENGINE_REQUEST_H_
 
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "common/side_socket.h"
 #include "lossd/types.h"
 #include "server/devices/pools.h"
 #include "server/jobs/jobs.h"
@@ -47,13 +47,21 @@ struct Engine {
   CallObserver* observer = nullptr;
 };
 
+// Memory that a client can change at any moment.
+struct SharedRegion {
+  std::span<std::byte> bytes;
+  std::shared_ptr<void> owner;
+  Device* gpu = nullptr;  // If set, `bytes` are in its memory, which the host must not touch.
+};
+
 // Nothing in it has been checked; not even `dtype` need be a type.
 struct InlineTensor {
   DType dtype = {};
   Shape shape;
   ByteSpan bytes;  // Needed only until the request is admitted, unless they are shared.
   bool streamed = false;
-  std::shared_ptr<void> shared;  // Keeps `bytes`, if they are in memory that the client can change.
+  std::shared_ptr<void> shared;  // If `bytes` are in a SharedRegion, these are its owner
+  Device* gpu = nullptr;         // and its GPU.
 };
 
 struct Argument {
@@ -82,7 +90,7 @@ struct ComputeRequest {
   std::string default_device;
   int64_t max_result_bytes = kTooLarge;
   std::optional<Ticket> ticket;
-  Mapping result_region;
+  SharedRegion result_region;
 };
 
 struct Placement {

@@ -1,6 +1,6 @@
-// Tensors in memory that the client can rewrite at any moment. A CPU computes on floats where they
-// lie, since no kernel takes an address from those. Indices are copied before they are checked, and
-// so is everything for a GPU.
+// Tensors in memory that the client can rewrite at any moment. A device computes on floats where
+// they lie, if that is in its own memory, since no kernel takes an address from those. Indices are
+// copied before they are checked, and so is everything that lies elsewhere.
 
 #ifndef LOSSD_SERVER_ENGINE_SHARED_TENSORS_H_
 #define LOSSD_SERVER_ENGINE_SHARED_TENSORS_H_
@@ -12,8 +12,17 @@
 
 namespace lossd::server {
 
-// Gives the large results their places in `region`, while they fit. Shards get none.
-void PlaceResults(const Mapping& region, std::vector<AdmittedCall>& calls);
+// What a region of either kind needs, to take every result that it can.
+struct ResultSizes {
+  int64_t host_region_bytes = 0;
+  int64_t gpu_region_bytes = 0;
+};
+
+ResultSizes MeasureResults(const std::vector<CheckedCall>& calls);
+
+// Gives results their places in `region`, while they fit. Shards get none, and nor do small results
+// on the host.
+void PlaceResults(const SharedRegion& region, std::vector<AdmittedCall>& calls);
 
 // The client's memory, if the device is to use that as the tensor's buffer; else null.
 std::shared_ptr<void> InPlace(const AdmittedCall& call, const CheckedArgument& argument);

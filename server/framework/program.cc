@@ -183,8 +183,14 @@ kernels::FloatsIn Program::GradOutput(int64_t default_count) {
 }
 
 int64_t* Program::NewCheck(std::string argument, Explain explain) {
-  auto* const first_bad = Workspace<int64_t>(1);
-  Launch(kernels::Fill{first_bad, 1, sizeof(int64_t), kernels::kNoneBad});
+  // Side by side, they take one launch to fill and one copy to read.
+  constexpr int64_t kSlots = kDeviceAlignment / sizeof(int64_t);
+  const int64_t slot = std::ssize(plan_.checks) % kSlots;
+  if (slot == 0) {
+    check_slots_ = Workspace<int64_t>(kSlots);
+    Launch(kernels::Fill{check_slots_, kSlots, sizeof(int64_t), kernels::kNoneBad});
+  }
+  int64_t* const first_bad = From(check_slots_, slot);
   plan_.checks.push_back({std::move(argument), Read(first_bad), std::move(explain)});
   return first_bad;
 }

@@ -166,6 +166,7 @@ class Program : public Site {
   CallPlan plan_;
   std::map<std::string, kernels::FloatsOut, std::less<>> gradients_;
   std::vector<Transfer> homeward_;
+  int64_t* check_slots_ = nullptr;
 };
 
 inline kernels::Matrix Transposed(kernels::Matrix matrix) {

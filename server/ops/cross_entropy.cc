@@ -40,7 +40,7 @@ void Emit(const BoundCall& call, Program& program) {
     kernel.probabilities = program.Floats("target");
     loss.SetDenominator(ElementCount(axes.rows));
   } else {
-    kernel.targets = CheckedLabels(call, program, kernel.classes, "input");
+    kernel.targets = SafeLabels(call, program, kernel.classes, "input");
     kernel.correct = static_cast<int64_t*>(program.Extra("correct", DType::kInt64));
     program.Zero(kernel.correct, DType::kInt64, 1);
     loss.WeighTargets(kernel.targets, kernel.ignore_index, kernel.class_weights);

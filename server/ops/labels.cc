@@ -66,15 +66,22 @@ void AdviseOnClassAxis(const std::vector<Operand>& operands, Violation& violatio
   }
 }
 
-const int64_t* CheckedLabels(const BoundCall& call, Program& program, int64_t classes,
-                             const std::string& source) {
+const int64_t* SafeLabels(const BoundCall& call, Program& program, int64_t classes,
+                          const std::string& source) {
   const int64_t ignore_index = call.options.Integer("ignore_index");
   const int64_t* const labels = program.WidenIndices(
       "target", {.highest = classes - 1, .has_ignored = true, .ignored = ignore_index},
       [=](const BadElement& bad) {
         return ExplainLabel(bad, classes, ignore_index, Quote(source));
       });
-  program.AwaitChecks();
+  if (classes == 0) program.AwaitChecks();
+  return labels;
+}
+
+const int64_t* CheckedLabels(const BoundCall& call, Program& program, int64_t classes,
+                             const std::string& source) {
+  const int64_t* const labels = SafeLabels(call, program, classes, source);
+  if (classes > 0) program.AwaitChecks();
   return labels;
 }
 

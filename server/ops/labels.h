@@ -23,7 +23,12 @@ ClassAxes SplitAtClasses(const Shape& input);
 // An Op's `advise`, for such an 'input' with its 'target'.
 void AdviseOnClassAxis(const std::vector<Operand>& operands, Violation& violation);
 
-// 'target' as int64, once it has passed its check. `source` is the argument that has the classes.
+// 'target' as int64, with class 0 for a bad label: so the kernels need not wait for its check,
+// which fails the call after them. `source` is the argument that has the classes.
+const int64_t* SafeLabels(const BoundCall& call, Program& program, int64_t classes,
+                          const std::string& source);
+
+// The same once it has passed its check, for work that takes far longer than that wait.
 const int64_t* CheckedLabels(const BoundCall& call, Program& program, int64_t classes,
                              const std::string& source);
 

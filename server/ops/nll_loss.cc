@@ -24,7 +24,7 @@ void Emit(const BoundCall& call, Program& program) {
       .outer = axes.outer,
       .classes = axes.classes,
       .inner = axes.inner,
-      .targets = CheckedLabels(call, program, axes.classes, "input"),
+      .targets = SafeLabels(call, program, axes.classes, "input"),
       .class_weights = program.Floats("weight"),
       .ignore_index = call.options.Integer("ignore_index"),
       .losses = loss.Losses(),

@@ -42,12 +42,25 @@ Result<Reply> ReadReply(const ReplyBuffers& replies, Result<std::shared_ptr<Read
       .header = Serialize(response), .buffer = std::move(buffer), .reading = std::move(reading)};
 }
 
+Violation NoHeader() { return BadFraming("the first message of the stream is not a header"); }
+
+Result<Exchange> Announce(const Engine& engine, const v1::ComputeRequest& preview) {
+  LOSSD_ASSIGN_OR_RETURN(const ResultSizes sizes,
+                         Computation::Preview(engine, Decode(preview, Framing::kStream)));
+  v1::ComputeStreamResponse response;
+  response.mutable_result_sizes()->set_host_region_bytes(sizes.host_region_bytes);
+  response.mutable_result_sizes()->set_gpu_region_bytes(sizes.gpu_region_bytes);
+  return Exchange{.announcement = Serialize(response)};
+}
+
 }  // namespace
 
 Result<Exchange> OpenCompute(const Backend& backend, const Engine& engine,
-                             const v1::ComputeRequest& header) {
+                             const v1::ComputeStreamRequest& first) {
+  if (first.has_preview()) return Announce(engine, first.preview());
+  if (!first.has_header()) return NoHeader();
   LOSSD_ASSIGN_OR_RETURN(const ComputeRequest decoded,
-                         backend.regions.Decode(header, Framing::kStream));
+                         backend.regions.Decode(first.header(), Framing::kStream));
   LOSSD_ASSIGN_OR_RETURN(Computation computation, Computation::Prepare(engine, decoded));
   Exchange exchange = {.uploads = computation.Uploads()};
   LOSSD_ASSIGN_OR_RETURN(
@@ -64,7 +77,9 @@ Result<Exchange> OpenCompute(const Backend& backend, const Engine& engine,
   return exchange;
 }
 
-Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorRequest& header) {
+Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorStreamRequest& first) {
+  if (!first.has_header()) return NoHeader();
+  const v1::PutTensorRequest& header = first.header();
   LOSSD_ASSIGN_OR_RETURN(Put put, Admit(engine, header, Framing::kStream));
   Exchange exchange;
   if (header.tensor().streamed()) exchange.uploads = {{"tensor", put.memory}};

@@ -1,4 +1,4 @@
-// What each of the RPCs that carry tensors does with its header.
+// What each of the RPCs that carry tensors does with its first message.
 
 #ifndef LOSSD_SERVER_RPC_EXCHANGES_H_
 #define LOSSD_SERVER_RPC_EXCHANGES_H_
@@ -9,8 +9,8 @@
 namespace lossd::server {
 
 Result<Exchange> OpenCompute(const Backend& backend, const Engine& engine,
-                             const v1::ComputeRequest& header);
-Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorRequest& header);
+                             const v1::ComputeStreamRequest& first);
+Result<Exchange> OpenPut(const Engine& engine, const v1::PutTensorStreamRequest& first);
 RawWriteReactor* ServeRead(const Backend& backend, Context& context, const Result<Engine>& engine,
                            const v1::ReadTensorRequest& request);
 

@@ -16,7 +16,8 @@ class RegionPort {
  public:
   // `address` is the gRPC server's, which must be listening there. An empty `token` is none.
   static Result<std::unique_ptr<RegionPort>> Start(const std::string& address, std::string token,
-                                                   int max_regions, Regions& regions);
+                                                   int max_regions, const Pools& pools,
+                                                   Regions& regions);
 
   RegionPort(const RegionPort&) = delete;
   RegionPort& operator=(const RegionPort&) = delete;
@@ -30,7 +31,7 @@ class RegionPort {
   };
 
   RegionPort(Descriptor listener, std::string path, std::string token, int max_regions,
-             Regions& regions);
+             const Pools& pools, Regions& regions);
 
   void Serve();
   void Accept();
@@ -42,6 +43,7 @@ class RegionPort {
   const std::string path_;
   const std::string token_;
   const int max_regions_;
+  const Pools& pools_;
   Regions& regions_;
   std::list<Client> clients_;
   int64_t mapped_bytes_ = 0;

@@ -9,7 +9,7 @@
 
 namespace lossd::server {
 
-void Regions::Add(const std::string& key, Mapping region) {
+void Regions::Add(const std::string& key, SharedRegion region) {
   const std::lock_guard lock(mutex_);
   regions_[key] = std::move(region);
 }
@@ -37,7 +37,7 @@ Result<ComputeRequest> Regions::Decode(const v1::ComputeRequest& request, Framin
   return decoded;
 }
 
-Result<Mapping> Regions::Find(const std::string& key, const std::string& blamed) const {
+Result<SharedRegion> Regions::Find(const std::string& key, const std::string& blamed) const {
   const std::lock_guard lock(mutex_);
   if (const auto found = regions_.find(key); found != regions_.end()) return found->second;
   return Malformed(
@@ -52,7 +52,7 @@ Status Regions::Attach(const v1::Argument& proto, const std::string& name,
   if (tensor.streamed || !tensor.bytes.empty())
     return Malformed(name, "is shared, and also has bytes of its own", "send it in one way.");
   LOSSD_RETURN_IF_ERROR(CheckLayout(name, tensor.dtype, tensor.shape));
-  LOSSD_ASSIGN_OR_RETURN(const Mapping region, Find(proto.tensor().shared().region(), name));
+  LOSSD_ASSIGN_OR_RETURN(const SharedRegion region, Find(proto.tensor().shared().region(), name));
   const int64_t offset = proto.tensor().shared().offset();
   const int64_t size = ByteCount(tensor.dtype, tensor.shape);
   if (offset < 0 || offset > std::ssize(region.bytes) - size) {
@@ -63,6 +63,7 @@ Status Regions::Attach(const v1::Argument& proto, const std::string& name,
   }
   tensor.bytes = region.bytes.subspan(offset, size);
   tensor.shared = region.owner;
+  tensor.gpu = region.gpu;
   return Ok{};
 }
 

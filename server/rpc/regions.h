@@ -5,7 +5,6 @@
 #include <mutex>
 #include <string>
 
-#include "common/side_socket.h"
 #include "lossd/v1/compute.pb.h"
 #include "server/rpc/decode.h"
 
@@ -14,7 +13,7 @@ namespace lossd::server {
 // The memory that clients have shared, by keys that nobody else can guess. Thread-safe.
 class Regions {
  public:
-  void Add(const std::string& key, Mapping region);
+  void Add(const std::string& key, SharedRegion region);
   // Requests that use it keep it mapped.
   void Remove(const std::string& key);
 
@@ -22,11 +21,11 @@ class Regions {
   Result<ComputeRequest> Decode(const v1::ComputeRequest& request, Framing framing) const;
 
  private:
-  Result<Mapping> Find(const std::string& key, const std::string& blamed) const;
+  Result<SharedRegion> Find(const std::string& key, const std::string& blamed) const;
   Status Attach(const v1::Argument& proto, const std::string& name, Argument& argument) const;
 
   mutable std::mutex mutex_;
-  std::map<std::string, Mapping> regions_;
+  std::map<std::string, SharedRegion> regions_;
 };
 
 }  // namespace lossd::server

@@ -60,8 +60,7 @@ class Routes final : public Generated::Service {
         Request request;
         LOSSD_ASSIGN_OR_RETURN(const Engine engine, backend_.Enter(*context));
         LOSSD_RETURN_IF_ERROR(ParseRequest(bytes, request));
-        if (request.has_header()) return open(engine, request.header());
-        return BadFraming("the first message of the stream is not a header");
+        return open(engine, request);
       };
       return ServeExchange(*context, backend_.stalls, take_header);
     };

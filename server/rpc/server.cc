@@ -145,8 +145,9 @@ class GrpcServer final : public Server {
   }
 
   Status ShareMemory(const ListenOptions& options) {
-    LOSSD_ASSIGN_OR_RETURN(region_port_, RegionPort::Start(address_, options.security.token,
-                                                           options.max_regions, regions_));
+    LOSSD_ASSIGN_OR_RETURN(region_port_,
+                           RegionPort::Start(address_, options.security.token, options.max_regions,
+                                             backend_.pools, regions_));
     return Ok{};
   }
 

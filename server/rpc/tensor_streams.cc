@@ -159,6 +159,10 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
     if (has_moved_on) StopWaiting();
     Status status = ok ? TakeMessage() : CheckComplete();
     incoming_.Clear();
+    if (status.ok() && is_announcing_) {
+      WaitForClient();
+      return StartWrite(&*announcement_);
+    }
     if (status.ok() && ok) {
       if (has_moved_on) {
         bytes_this_wait_ = 0;
@@ -176,10 +180,21 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
     Finish(status.ok() ? grpc::Status::CANCELLED : ToGrpcStatus(status.error()));
   }
 
+  void OnWriteDone(bool ok) override {
+    if (!std::exchange(is_announcing_, false) || !ok) return Sender::OnWriteDone(ok);
+    StartRead(&incoming_);
+  }
+
  private:
   Status TakeMessage() {
     if (!receiver_) {
       LOSSD_ASSIGN_OR_RETURN(Exchange exchange, open_(incoming_));
+      if (exchange.announcement) {
+        if (announcement_) return BadFraming("the stream has a second preview");
+        announcement_ = std::move(exchange.announcement);
+        is_announcing_ = true;
+        return Ok{};
+      }
       receiver_.emplace(exchange.uploads);
       run_ = std::move(exchange.run);
       return Ok{};
@@ -202,6 +217,8 @@ class ExchangeReactor final : public Sender<RawBidiReactor> {
   OpenExchange open_;
   size_t bytes_this_wait_ = 0;
   grpc::ByteBuffer incoming_;
+  std::optional<grpc::ByteBuffer> announcement_;
+  bool is_announcing_ = false;
   std::optional<Receiver> receiver_;  // From the header on.
   decltype(Exchange::run) run_;
 };

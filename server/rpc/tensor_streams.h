@@ -7,6 +7,7 @@
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/server_callback.h>
 
+#include <optional>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -24,8 +25,10 @@ struct Reply {
 
 using Respond = absl::AnyInvocable<void(Result<Reply>)>;
 
-// A request whose header was accepted.
+// A request whose first message was accepted.
 struct Exchange {
+  // If set, that message was a preview. This answers it, and the header is still to come.
+  std::optional<grpc::ByteBuffer> announcement;
   std::vector<Upload> uploads;
   // Called once the uploads are full, and must respond once, on any thread. If the client leaves
   // first, it is dropped instead.

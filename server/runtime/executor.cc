@@ -86,6 +86,9 @@ TaskState Executor::Launch(int site, const Device& device, const Cancellation& c
   for (const WordRead& read : stage().reads) {
     if (read.site == site) stream.ReadWord(read.from, words_[read.slot].emplace());
   }
+  if (IsLastStage()) {
+    for (const BufferPtr& download : sites_[site].downloads) stream.Preload(*download);
+  }
   return TaskState::kDone;
 }
 

@@ -17,6 +17,7 @@ class Executor {
   struct Site {
     std::vector<BufferPtr> buffers;  // All that a transfer may touch.
     Scratch scratch;
+    std::vector<BufferPtr> downloads;  // What the host is to fetch once all is done.
   };
 
   // By their slots. Each is set once its stage has ended.

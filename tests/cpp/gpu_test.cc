@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <random>
@@ -242,6 +243,53 @@ TEST_F(Crossing, ATablesBytesAreTheManuals) {
 TEST_F(OnSimulatedGpus, MemoryThatThePoolHoldsIsGivenUpForARequestThatNeedsIt) {
   Inject("fragmented.0");
   EXPECT_EQ(Blame(engine->Compute(Loss("cuda:0"))), "ok");
+}
+
+TEST_F(OnSimulatedGpus, FreedMemoryIsKeptForTheNextCallAndGivenBackWhenIdle) {
+  const auto pooled = [] { return gpusim::FindControl()->pooled_bytes(0); };
+  auto open_call = engine->device("cuda:0").CountCall();
+  ASSERT_TRUE(engine->device("cuda:0").ReserveAndAllocate(1 << 20).ok());
+  ASSERT_EQ(Blame(engine->Compute(Loss("cuda:0"))), "ok");
+  std::this_thread::sleep_for(std::chrono::milliseconds(2500));
+  EXPECT_GE(pooled(), 1 << 19);
+  open_call.reset();
+  EXPECT_TRUE(Eventually([&] { return pooled() == 0; }));
+}
+
+TEST_F(OnSimulatedGpus, ALongWaitTakesNoCore) {
+  Inject("hold.0");
+  gpusim::FindControl()->take_traffic();
+  const std::clock_t before = std::clock();
+  auto held = Start({{Loss("cuda:0")}});
+  EXPECT_EQ(held.wait_for(std::chrono::seconds(1)), std::future_status::timeout);
+  EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 4);
+  ASSERT_TRUE(engine->Put({"t"}, Noise(3'000'000), {"cuda:0"}).ok());  // It fills the ring.
+  Lift("hold.0");
+  EXPECT_TRUE(held.get().ok());
+  const gpusim::Traffic traffic = gpusim::FindControl()->take_traffic();
+  EXPECT_GT(traffic.waits, 1);
+  EXPECT_EQ(traffic.spinning_waits, 0);
+}
+
+// In one piece, this product would pass the simulator's limit of 2^30 instructions.
+TEST_F(OnSimulatedGpus, OneWithADisplaySaysSoAndOutlastsALongProduct) {
+  EXPECT_THAT(engine->device("cuda:0").Description(), testing::Not(HasSubstr("time limit")));
+  Inject("display.0");
+  engine.emplace(RealDevices(), "cuda:0");
+  EXPECT_THAT(engine->device("cuda:0").Description(), HasSubstr("time limit"));
+  const auto floats = [&](int64_t rows, int64_t columns) {
+    std::vector<float> values(rows * columns);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 1009) / 7;
+    return arena.Floats({rows, columns}, values);
+  };
+  Call call = {.op = "linear",
+               .arguments = {{"input", floats(1030, 1024)}, {"weight", floats(1024, 1024)}},
+               .device = "cpu:0"};
+  const auto expected = engine->Compute(call);
+  call.device = "cuda:0";
+  const auto found = engine->Compute(call);
+  ASSERT_EQ(Blame(found), "ok");
+  EXPECT_TRUE(found->bytes == expected->bytes);
 }
 
 TEST_F(OnSimulatedGpus, CopiesGoOnWhileAKernelRuns) {

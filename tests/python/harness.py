@@ -86,6 +86,24 @@ class Server:
 FIRST, SECOND = two_devices()
 
 
+@dataclasses.dataclass
+class GpuCosts:
+    launches: int = 0
+    waits: int = 0
+    copies: int = 0
+    allocations: int = 0
+    host_bytes: int = 0
+
+
+@contextlib.contextmanager
+def gpu_costs(log):
+    """Counts, by the end of the block, what the processes with this GPUSIM_LOG did in it."""
+    costs, start = GpuCosts(), log.stat().st_size
+    yield costs
+    rows = np.array(log.read_text()[start:].split(), np.int64).reshape(-1, 5)
+    costs.__init__(*rows.sum(0).tolist())
+
+
 def refusal_to_start(*flags, **variables):
     command, env = [LOSSD, "--listen=127.0.0.1:0", *flags], environment(**variables)
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, env=env)

@@ -42,6 +42,11 @@ struct Tensor {
   template <class T>
   static Tensor Borrow(DType dtype, Shape shape, std::vector<T>&& values) = delete;
 
+  // The same for contiguous elements in a GPU's memory.
+  static Tensor BorrowFromGpu(DType dtype, Shape shape, const void* address) {
+    return {.dtype = dtype, .shape = std::move(shape), .gpu_address = address};
+  }
+
   // The bytes as elements. Those of a result are aligned for any type.
   template <class T>
   std::span<const T> values() const {
@@ -51,7 +56,8 @@ struct Tensor {
   DType dtype = DType::kFloat32;
   Shape shape;
   std::span<const std::byte> bytes;
-  std::shared_ptr<const void> owner;  // Keeps `bytes` alive; null if they are borrowed.
+  std::shared_ptr<const void> owner;  // Keeps the elements alive; null if they are borrowed.
+  const void* gpu_address = nullptr;  // If set, the elements are there, and `bytes` is empty.
 };
 
 }  // namespace lossd

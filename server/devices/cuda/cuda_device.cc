@@ -1,85 +1,21 @@
 #include "server/devices/cuda_device.h"
 
 #include <algorithm>
-#include <cstring>
+#include <condition_variable>
+#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "common/cuda_context.h"
 #include "common/macros.h"
-#include "kernels/cuda/any_kernel.h"
-#include "kernels/cuda/tensor_cores.h"
+#include "kernels/cuda/launch.h"
+#include "server/devices/cuda/cuda_stream.h"
+#include "server/devices/cuda/direct_copier.h"
 #include "server/devices/cuda/staging.h"
 #include "server/devices/work_queue.h"
 
 namespace lossd::server {
 namespace {
-
-// Only the device's own thread uses it.
-class CudaStream final : public Stream {
- public:
-  CudaStream(Gpu& gpu, int multiprocessors) : gpu_(gpu), multiprocessors_(multiprocessors) {}
-
-  cudaError_t Start() {
-    LOSSD_CUDA_TRY(gpu_.NewPinned(words_, kMostWords * sizeof(int64_t)));
-    LOSSD_CUDA_TRY(gpu_.NewStream(stream_));
-    return tensor_cores_.Start(stream_, gpu_.ordinal());
-  }
-
-  // Thread-safe.
-  std::string DescribeProducts() const { return tensor_cores_.Description(); }
-
-  void Launch(const Kernel& kernel, Scratch scratch) override {
-    Queue("launching a kernel", [&] {
-      return kernels::cuda::LaunchAny(
-          kernel, {stream_, multiprocessors_, scratch.data(), std::ssize(scratch), &tensor_cores_});
-    });
-  }
-
-  void ReadWord(const int64_t* from, int64_t& to) override {
-    if (readers_.size() == kMostWords) launches_ = Finish();
-    std::byte* const staged = words_ + readers_.size() * sizeof to;
-    Queue("reading a check", [&] {
-      return cudaMemcpyAsync(staged, from, sizeof to, cudaMemcpyDeviceToHost, stream_);
-    });
-    readers_.push_back(&to);
-  }
-
-  // Waits even after a failed launch, since those before it still use their buffers.
-  Status Finish() override {
-    Status launches = std::exchange(launches_, Ok{});
-    const std::vector<int64_t*> readers = std::exchange(readers_, {});
-    if (!std::exchange(busy_, false)) return launches;
-    LOSSD_RETURN_IF_ERROR(
-        gpu_.Try("running a kernel", [&] { return cudaStreamSynchronize(stream_); }));
-    for (size_t i = 0; i < readers.size(); ++i)
-      std::memcpy(readers[i], words_ + i * sizeof(int64_t), sizeof(int64_t));
-    return launches;
-  }
-
-  int64_t ScratchBytes(const Kernel& kernel) const {
-    return kernels::cuda::ScratchBytesOfAny(kernel, multiprocessors_);
-  }
-
- private:
-  static constexpr size_t kMostWords = 512;
-
-  void Queue(const char* doing, absl::FunctionRef<cudaError_t()> calls) {
-    if (!launches_.ok()) return;
-    launches_ = gpu_.Try(doing, [&] {
-      if (!std::exchange(busy_, true)) LOSSD_CUDA_TRY(gpu_.LeadTo(stream_));
-      return calls();
-    });
-  }
-
-  Gpu& gpu_;
-  const int multiprocessors_;
-  cudaStream_t stream_ = nullptr;
-  kernels::cuda::TensorCores tensor_cores_;
-  std::byte* words_ = nullptr;  // Pinned.
-  std::vector<int64_t*> readers_;
-  bool busy_ = false;
-  Status launches_ = Ok{};
-};
 
 class CudaDevice final : public Device {
  public:
@@ -91,21 +27,24 @@ class CudaDevice final : public Device {
         gpu_(std::move(gpu)),
         uploader_(*gpu_),
         downloader_(*gpu_),
+        copier_(*gpu_),
         stream_(*gpu_, properties.multiProcessorCount),
         queue_(stream_) {}
 
   Status Start() {
-    return gpu_->Try("starting", [&] {
+    LOSSD_RETURN_IF_ERROR(gpu_->Try("starting", [&] {
       LOSSD_CUDA_TRY(gpu_->Start(memory().usage().limit));
-      LOSSD_CUDA_TRY(gpu_->NewStream(peer_copies_));
+      LOSSD_CUDA_TRY(copier_.Start());
       LOSSD_CUDA_TRY(uploader_.Start());
       LOSSD_CUDA_TRY(downloader_.Start());
       return stream_.Start();
-    });
+    }));
+    trimmer_ = std::jthread([this](const std::stop_token& stop) { TrimWhenIdle(stop); });
+    return Ok{};
   }
 
   std::string Description() const override {
-    return absl::StrCat(description_, ", ", stream_.DescribeProducts());
+    return absl::StrCat(description_, ", ", stream_.Description());
   }
   Status Health() const override { return gpu_->Health(); }
 
@@ -115,6 +54,8 @@ class CudaDevice final : public Device {
   }
 
   Result<SharedBytes> Download(const BufferPtr& from, int64_t offset, int64_t size) override {
+    if (!from->preloaded.empty())
+      return SharedBytes{ByteSpan(from->preloaded).subspan(offset, size), from};
     const std::shared_ptr<std::byte[]> copy = std::make_unique_for_overwrite<std::byte[]>(size);
     const std::span bytes(copy.get(), size);
     LOSSD_RETURN_IF_ERROR(gpu_->Try(
@@ -125,14 +66,34 @@ class CudaDevice final : public Device {
   // It has ended when this returns, so that a move can drop its source.
   Status Copy(const BufferRange& from, const Buffer& to, int64_t offset) override {
     if (from.size == 0) return Ok{};
-    const auto* const source = dynamic_cast<const CudaDevice*>(from.buffer->device);
-    if (source == this || (source != nullptr && source->gpu_->OpenTo(*gpu_))) {
-      LOSSD_ASSIGN_OR_RETURN(const bool arrived, CopyAndCheck(*source->gpu_, from, to, offset));
+    auto* const source = dynamic_cast<CudaDevice*>(from.buffer->device);
+    const std::byte* const first = from.buffer->address() + from.offset;
+    if (source == this) return copier_.CopyWithin(first, to.address() + offset, from.size);
+    if (source != nullptr && source->gpu_->OpenTo(*gpu_)) {
+      LOSSD_ASSIGN_OR_RETURN(
+          const bool arrived,
+          copier_.CopyFromPeer(source->copier_, first, to.address() + offset, from.size));
       if (arrived) return Ok{};
     }
     LOSSD_RETURN_IF_ERROR(Device::Copy(from, to, offset));
-    return gpu_->Try("receiving a tensor",
-                     [&] { return cudaStreamSynchronize(gpu_->transfers()); });
+    return gpu_->Try("receiving a tensor", [&] { return Gpu::Wait(gpu_->transfers()); });
+  }
+
+  Status CopyFromImport(const BufferRange& from, const Buffer& to) override {
+    if (from.buffer->device != this || from.size == 0) return Copy(from, to, 0);
+    return gpu_->Try("receiving a tensor", [&] {
+      return cudaMemcpyAsync(to.address(), from.buffer->address() + from.offset, from.size,
+                             cudaMemcpyDeviceToDevice, gpu_->transfers());
+    });
+  }
+
+  std::string Uuid() const override {
+    const CudaContext* const context = CudaContext::Of(gpu_->ordinal());
+    return context == nullptr ? "" : context->uuid();
+  }
+
+  std::shared_ptr<void> Import(const Descriptor& file, int64_t bytes) override {
+    return gpu_->Import(file, bytes);
   }
 
   int64_t ScratchBytes(const Kernel& kernel) const override { return stream_.ScratchBytes(kernel); }
@@ -146,53 +107,34 @@ class CudaDevice final : public Device {
       return nullptr;
     return {address, [gpu = gpu_](void* allocated) {
               // A failure here can only be the GPU's own, which its health now shows.
-              std::ignore =
-                  gpu->Try("freeing", [&] { return cudaFreeAsync(allocated, gpu->transfers()); });
+              std::ignore = gpu->Try("freeing", [&] { return gpu->Free(allocated); });
             }};
   }
 
-  // On a stream of its own, so that a long copy holds up no upload.
-  Status CopyFromPeer(Gpu& source, const BufferRange& from, std::byte* to) {
-    constexpr char kDoing[] = "copying between GPUs";
-    LOSSD_RETURN_IF_ERROR(Health());
-    LOSSD_RETURN_IF_ERROR(source.Try(kDoing, [&] { return source.LeadTo(peer_copies_); }));
-    return gpu_->Try(kDoing, [&] {
-      LOSSD_CUDA_TRY(gpu_->LeadTo(peer_copies_));
-      LOSSD_CUDA_TRY(cudaMemcpyAsync(to, from.buffer->address() + from.offset, from.size,
-                                     cudaMemcpyDeviceToDevice, peer_copies_));
-      return cudaStreamSynchronize(peer_copies_);
-    });
-  }
-
-  // Some drivers and bus settings lose copies between peers, and report no error. So the ends are
-  // compared, and are spoiled first, since a reused block may have the right ones already.
-  Result<bool> CopyAndCheck(Gpu& source, const BufferRange& from, const Buffer& to,
-                            int64_t offset) {
-    std::vector<std::byte> own(std::min<int64_t>(from.size, 256));
-    std::map<int64_t, SharedBytes> ends = {{0, {}}, {from.size - std::ssize(own), {}}};
-    for (auto& [start, theirs] : ends) {
-      LOSSD_ASSIGN_OR_RETURN(
-          theirs, from.buffer->device->Download(from.buffer, from.offset + start, std::ssize(own)));
-      std::ranges::transform(theirs.bytes, own.begin(), std::bit_not());
-      LOSSD_RETURN_IF_ERROR(Upload(own, to, offset + start));
+  // Other programs on the GPU get what the pool has kept, once a whole period passes with no call.
+  void TrimWhenIdle(const std::stop_token& stop) {
+    constexpr auto kPeriod = std::chrono::seconds(1);
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    uint64_t seen = 0;
+    uint64_t trimmed = 0;
+    while (!never.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) {
+      const uint64_t uses = gpu_->pool_uses();
+      if (std::exchange(seen, uses) != uses || uses == trimmed || active_calls() > 0) continue;
+      trimmed = uses;
+      std::ignore = gpu_->Try("giving memory back", [&] { return gpu_->Trim(); });
     }
-    LOSSD_RETURN_IF_ERROR(CopyFromPeer(source, from, to.address() + offset));
-    for (const auto& [start, theirs] : ends) {
-      const std::byte* const copied = to.address() + offset + start;
-      LOSSD_RETURN_IF_ERROR(
-          gpu_->Try("checking a copy", [&] { return downloader_.Download(copied, own); }));
-      if (!std::ranges::equal(own, theirs.bytes)) return false;
-    }
-    return true;
   }
 
   const std::string description_;
   const std::shared_ptr<Gpu> gpu_;
-  cudaStream_t peer_copies_ = nullptr;
   Uploader uploader_;
   Downloader downloader_;
+  DirectCopier copier_;
   CudaStream stream_;
   WorkQueue queue_;
+  std::jthread trimmer_;
 };
 
 Violation Unusable(const std::string& name, const std::string& why, const std::string& fix) {

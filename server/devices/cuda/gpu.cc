@@ -1,6 +1,9 @@
 #include "server/devices/cuda/gpu.h"
 
+#include <chrono>
+
 #include "absl/strings/str_cat.h"
+#include "common/cuda_context.h"
 #include "common/macros.h"
 #include "kernels/cuda/launch.h"
 #include "server/devices/device.h"
@@ -51,7 +54,29 @@ Status Gpu::Try(const char* doing, absl::FunctionRef<cudaError_t()> calls) {
                    .fix = "try again, or use another device."};
 }
 
+std::shared_ptr<void> Gpu::Import(const Descriptor& file, int64_t bytes) {
+  const CudaContext* const context = CudaContext::Of(ordinal_);
+  std::optional<Mapping> mapping = context == nullptr ? std::nullopt : context->Import(file, bytes);
+  if (!mapping) return nullptr;
+  std::byte* const address = mapping->bytes.data();
+  const std::lock_guard lock(mutex_);
+  for (const auto& [peer, is_open] : open_to_) {
+    if (is_open && !context->Grant(mapping->bytes, peer)) return nullptr;
+  }
+  imports_[address] = bytes;
+  return {address, [self = shared_from_this(),
+                    owner = std::move(mapping->owner)](std::byte* mapped) mutable {
+            // A call that has failed may have left a copy from it.
+            std::ignore = self->Try("unmapping", [&] { return Wait(self->transfers_); });
+            std::unique_lock unlisting(self->mutex_);
+            self->imports_.erase(mapped);
+            unlisting.unlock();
+            owner.reset();
+          }};
+}
+
 cudaError_t Gpu::Start(int64_t budget) {
+  LOSSD_CUDA_TRY(cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync));
   LOSSD_CUDA_TRY(NewStream(transfers_));
   LOSSD_CUDA_TRY(NewEvent(transferred_));
   LOSSD_CUDA_TRY(cudaDeviceGetDefaultMemPool(&pool_, ordinal_));
@@ -67,7 +92,7 @@ cudaError_t Gpu::NewStream(cudaStream_t& stream) {
 }
 
 cudaError_t Gpu::NewEvent(cudaEvent_t& event) {
-  LOSSD_CUDA_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  LOSSD_CUDA_TRY(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync));
   events_.push_back(event);
   return cudaSuccess;
 }
@@ -81,12 +106,34 @@ cudaError_t Gpu::NewPinned(std::byte*& bytes, size_t size) {
 }
 
 cudaError_t Gpu::Allocate(void*& address, size_t size) {
+  ++pool_uses_;
   const cudaError_t code = cudaMallocAsync(&address, size, transfers_);
   if (code != cudaErrorMemoryAllocation) return code;
   // The memory may be waiting to be freed, or be held by the pool in pieces of other sizes.
-  LOSSD_CUDA_TRY(cudaStreamSynchronize(transfers_));
-  LOSSD_CUDA_TRY(cudaMemPoolTrimTo(pool_, 0));
+  LOSSD_CUDA_TRY(Trim());
   return cudaMallocAsync(&address, size, transfers_);
+}
+
+cudaError_t Gpu::Free(void* address) {
+  const cudaError_t code = cudaFreeAsync(address, transfers_);
+  ++pool_uses_;
+  return code;
+}
+
+// The pool counts a block as free only once the host has waited for that.
+cudaError_t Gpu::Trim() {
+  LOSSD_CUDA_TRY(cudaStreamSynchronize(transfers_));
+  return cudaMemPoolTrimTo(pool_, 0);
+}
+
+cudaError_t Gpu::Wait(cudaStream_t stream) {
+  // Waking a thread takes tens of microseconds, which is little beside this.
+  constexpr auto kLongestSpin = std::chrono::microseconds(500);
+  const auto end = std::chrono::steady_clock::now() + kLongestSpin;
+  do {
+    if (const cudaError_t code = cudaStreamQuery(stream); code != cudaErrorNotReady) return code;
+  } while (std::chrono::steady_clock::now() < end);
+  return cudaStreamSynchronize(stream);
 }
 
 // Threads share the event: if another records it in between, this only waits for more.
@@ -108,6 +155,9 @@ bool Gpu::OpenTo(const Gpu& peer) {
   grant.flags = cudaMemAccessFlagsProtReadWrite;
   known->second = cudaDeviceCanAccessPeer(&joined, peer.ordinal_, ordinal_) == cudaSuccess &&
                   joined != 0 && cudaMemPoolSetAccess(pool_, &grant, 1) == cudaSuccess;
+  for (const auto& [address, size] : imports_)
+    known->second =
+        known->second && CudaContext::Of(ordinal_)->Grant({address, size}, peer.ordinal_);
   return known->second;
 }
 

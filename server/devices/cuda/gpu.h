@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "common/descriptor.h"
 #include "lossd/error.h"
 
 namespace lossd::server {
@@ -20,7 +21,7 @@ namespace lossd::server {
 // Allocations, uploads and frees go in order on the transfer stream, which never waits for a
 // kernel. Any other stream follows that one before it touches memory, and ends its work before the
 // memory is let go. Thread-safe, except for Start and the New functions.
-class Gpu {
+class Gpu : public std::enable_shared_from_this<Gpu> {
  public:
   Gpu(std::string name, int ordinal) : name_(std::move(name)), ordinal_(ordinal) {}
   Gpu(const Gpu&) = delete;
@@ -36,6 +37,12 @@ class Gpu {
   // "while ".
   Status Try(const char* doing, absl::FunctionRef<cudaError_t()> calls);
 
+  // As Device's.
+  std::shared_ptr<void> Import(const Descriptor& file, int64_t bytes);
+
+  // Grows with each allocation and each free.
+  uint64_t pool_uses() const { return pool_uses_; }
+
   // The rest are for the `calls` of Try.
 
   // Makes the transfer stream, and keeps up to `budget` bytes in the memory pool.
@@ -47,11 +54,17 @@ class Gpu {
   cudaError_t NewPinned(std::byte*& bytes, size_t size);
 
   cudaError_t Allocate(void*& address, size_t size);
+  cudaError_t Free(void* address);
+  // Gives the pool's free memory back to the system.
+  cudaError_t Trim();
+
+  // Spins for a short wait, and sleeps through a long one.
+  static cudaError_t Wait(cudaStream_t stream);
 
   // Makes `stream`, of any GPU, wait for the transfers so far.
   cudaError_t LeadTo(cudaStream_t stream);
 
-  // Lets another GPU read this one's memory directly, if the hardware can.
+  // Lets another GPU read this one's memory directly, and what it imports, if the hardware can.
   bool OpenTo(const Gpu& peer);
 
  private:
@@ -64,10 +77,12 @@ class Gpu {
   std::vector<cudaEvent_t> events_;
   std::vector<void*> pinned_;
 
+  std::atomic<uint64_t> pool_uses_ = 0;
   std::atomic<bool> failed_ = false;
   mutable std::mutex mutex_;
   std::string failure_;
   std::map<int, bool> open_to_;
+  std::map<std::byte*, size_t> imports_;
 };
 
 }  // namespace lossd::server

@@ -49,7 +49,7 @@ cudaError_t Downloader::Download(const std::byte* from, std::span<std::byte> to)
     const std::lock_guard lock(mutex_);
     LOSSD_CUDA_TRY(gpu_.LeadTo(stream_));
     LOSSD_CUDA_TRY(cudaMemcpyAsync(slot_, from + done, size, cudaMemcpyDeviceToHost, stream_));
-    LOSSD_CUDA_TRY(cudaStreamSynchronize(stream_));
+    LOSSD_CUDA_TRY(Gpu::Wait(stream_));
     std::copy_n(slot_, size, &to[done]);
   }
   return cudaSuccess;

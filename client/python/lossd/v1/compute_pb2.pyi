@@ -181,8 +181,9 @@ class ComputeRequest(_message.Message):
     Compute never returns more than 1 GiB; ComputeStream has no limit of its own.
     """
     result_region: _builtins.str
-    """The key of a shared region. Large results are put there while they fit, and the rest travel
-    as usual. After a failure, the server may still be writing to it.
+    """The key of a shared region. Results are put there while they fit, and the rest travel as
+    usual, as do small ones if the region is the host's. After a failure, the server may still be
+    writing to it.
     """
     @_builtins.property
     def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Call]: ...
@@ -339,24 +340,56 @@ class ComputeStreamRequest(_message.Message):
 
     HEADER_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    PREVIEW_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     @_builtins.property
     def header(self) -> Global___ComputeRequest: ...
+    @_builtins.property
+    def preview(self) -> Global___ComputeRequest:
+        """May come once, before the header: the same request, with every tensor marked as streamed. It
+        is only checked, no bytes follow it, and the server answers at once with `result_sizes`.
+        """
+
     def __init__(
         self,
         *,
         header: Global___ComputeRequest | None = ...,
         chunk: _builtins.bytes = ...,
+        preview: Global___ComputeRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part", "preview", b"preview"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part", "preview", b"preview"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "chunk", "preview"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
 Global___ComputeStreamRequest: _TypeAlias = ComputeStreamRequest  # noqa: Y015
+
+@_typing.final
+class ResultSizes(_message.Message):
+    """The bytes that a `result_region` needs to take every result that it can."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_REGION_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_REGION_BYTES_FIELD_NUMBER: _builtins.int
+    host_region_bytes: _builtins.int
+    gpu_region_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        host_region_bytes: _builtins.int = ...,
+        gpu_region_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_region_bytes", b"gpu_region_bytes", "host_region_bytes", b"host_region_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResultSizes: _TypeAlias = ResultSizes  # noqa: Y015
 
 @_typing.final
 class ComputeStreamResponse(_message.Message):
@@ -368,20 +401,26 @@ class ComputeStreamResponse(_message.Message):
 
     HEADER_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
+    RESULT_SIZES_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     @_builtins.property
     def header(self) -> Global___ComputeResponse: ...
+    @_builtins.property
+    def result_sizes(self) -> Global___ResultSizes:
+        """Before the header, if the request had a preview."""
+
     def __init__(
         self,
         *,
         header: Global___ComputeResponse | None = ...,
         chunk: _builtins.bytes = ...,
+        result_sizes: Global___ResultSizes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part", "result_sizes", b"result_sizes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "header", b"header", "part", b"part", "result_sizes", b"result_sizes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "chunk"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["header", "chunk", "result_sizes"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
