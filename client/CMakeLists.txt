@@ -2,6 +2,7 @@ add_library(lossd_client STATIC
   cpp/checkpoints.cc
   cpp/client.cc
   cpp/connection.cc
+  cpp/gpu_tensors.cc
   cpp/lease.cc
   cpp/messages.cc
   cpp/regions.cc

@@ -29,6 +29,7 @@ add_executable(lossd_tests
   cpp/timers_test.cc
   cpp/training_test.cc
   cpp/client_test.cc
+  cpp/client_gpu_test.cc
   fuzz/property_test.cc)
 target_link_libraries(lossd_tests PRIVATE
   lossd_client lossd_fuzz_targets lossd_machine lossd_rpc GTest::gmock GTest::gtest_main

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/gpu_tensors.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/streamed_compute.h"
 #include "common/macros.h"
@@ -11,40 +12,55 @@
 namespace lossd {
 namespace {
 
-using client::Bytes;
 using client::Connection;
 using client::Effect;
 using client::Stub;
 
 // Larger results are faster in chunks.
 constexpr int64_t kStreamedResultBytes = 4 << 20;
+// Of CUDA tensors. More are better shared than copied through the host, though that takes a stream.
+constexpr int64_t kMaxUnaryGpuBytes = 64 << 10;
 
-int64_t InlineBytes(const std::vector<Call>& calls) {
+template <class Counts>
+int64_t OutgoingBytes(const client::Draft& draft, Counts counts) {
   int64_t total = 0;
-  const auto add = [&](const Argument& argument) {
-    if (const auto* tensor = std::get_if<Tensor>(&argument.value))
-      total += std::ssize(tensor->bytes);
-  };
-  for (const Call& call : calls) {
-    for (const Argument& argument : call.arguments) add(argument);
-    if (call.grad_output) add(*call.grad_output);
-  }
+  for (const client::Outgoing& each : draft.outgoing)
+    total = std::min(kTooLarge, total + (counts(each) ? each.size() : 0));
   return total;
 }
 
 Result<std::vector<CallResult>> ComputeUnary(const Connection& connection,
-                                             v1::ComputeRequest& request, Effect effect) {
-  request.set_max_result_bytes(kStreamedResultBytes);
+                                             const client::Draft& draft, Effect effect) {
+  LOSSD_ASSIGN_OR_RETURN(v1::ComputeRequest request, client::WholeRequest(connection, draft));
+  request.set_max_result_bytes(draft.result_gpu != nullptr ? kMaxUnaryGpuBytes
+                                                           : kStreamedResultBytes);
   LOSSD_ASSIGN_OR_RETURN(const auto response, connection.Unary(&Stub::Compute, request, effect));
   client::Arrivals arrivals = {connection.allocator()};
   return client::Decode(response, arrivals);
 }
 
-std::string KindOf(const std::vector<Call>& calls) {
-  return calls.empty() ? ""
-                       : absl::StrCat(calls[0].op, " ", calls.size(), " ", calls[0].wrt.size(),
-                                      calls[0].keep ? " kept " : " ",
-                                      std::bit_width(static_cast<uint64_t>(InlineBytes(calls))));
+std::string KindOf(const std::vector<Call>& calls, int64_t input_bytes) {
+  return calls.empty()
+             ? ""
+             : absl::StrCat(calls[0].op, " ", calls.size(), " ", calls[0].wrt.size(),
+                            calls[0].keep ? " kept " : " ", calls[0].results_on ? "gpu " : "",
+                            std::bit_width(static_cast<uint64_t>(input_bytes)));
+}
+
+// Brings each tensor to where its call wants it. Returns their bytes.
+Result<int64_t> Deliver(const Connection& connection, const Call& call, CallResult& result) {
+  LOSSD_ASSIGN_OR_RETURN(const CudaContext* const gpu, client::ResultGpuOf(call));
+  int64_t total = 0;
+  const auto deliver = [&](const std::string& name, Tensor& tensor) -> Status {
+    total += ByteCount(tensor.dtype, tensor.shape);
+    if (gpu == nullptr && tensor.gpu_address == nullptr) return Ok{};
+    LOSSD_ASSIGN_OR_RETURN(tensor, client::On(gpu, name, tensor, connection.allocator()));
+    return Ok{};
+  };
+  if (result.output) LOSSD_RETURN_IF_ERROR(deliver("output", *result.output));
+  for (auto& [name, tensor] : result.gradients) LOSSD_RETURN_IF_ERROR(deliver(name, tensor));
+  for (auto& [name, tensor] : result.extras) LOSSD_RETURN_IF_ERROR(deliver(name, tensor));
+  return total;
 }
 
 bool NeedsStream(const Result<std::vector<CallResult>>& results) {
@@ -77,27 +93,41 @@ Result<std::vector<CallResult>> Client::ComputeAll(const std::vector<Call>& call
   const bool keeps =
       std::ranges::any_of(calls, [](const Call& call) { return call.keep.has_value(); });
   const Effect effect = keeps ? Effect::kOnce : Effect::kNone;
-  const bool streamed = InlineBytes(calls) > client::kMaxUnaryBytes;
-  v1::ComputeRequest request;
-  request.set_pool(connection.options().pool);
-  request.set_default_device(connection.options().default_device);
-  std::vector<Bytes> pieces;
+  client::Regions& regions = connection.regions();
+  client::Draft draft;
+  draft.request.set_pool(connection.options().pool);
+  draft.request.set_default_device(connection.options().default_device);
   for (const Call& call : calls) {
     LOSSD_RETURN_IF_ERROR(
-        client::Encode(call, state_->lease, streamed ? &pieces : nullptr, *request.add_calls()));
+        client::Encode(call, state_->lease, draft.outgoing, *draft.request.add_calls()));
+    LOSSD_ASSIGN_OR_RETURN(const CudaContext* const gpu, client::ResultGpuOf(call));
+    if (draft.result_gpu == nullptr && gpu != nullptr && regions.AreOffered(gpu))
+      draft.result_gpu = gpu;
   }
-  const std::string kind = KindOf(calls);
-  const int64_t expected = state_->result_sizes.Expect(kind);
-  const bool is_small = !streamed && expected <= client::kMaxUnaryBytes;
+  const int64_t input_bytes = OutgoingBytes(draft, [](const client::Outgoing&) { return true; });
+  const int64_t gpu_bytes = OutgoingBytes(draft, [&](const client::Outgoing& each) {
+    return each.gpu != nullptr && regions.AreOffered(each.gpu);
+  });
+  const std::string kind = KindOf(calls, input_bytes);
+  const bool is_small = input_bytes <= client::kMaxUnaryBytes && gpu_bytes <= kMaxUnaryGpuBytes &&
+                        !state_->streaming_kinds.Has(kind);
   Result<std::vector<CallResult>> results = std::vector<CallResult>();
-  if (is_small) results = ComputeUnary(connection, request, effect);
+  if (is_small) results = ComputeUnary(connection, draft, effect);
   if (!is_small || NeedsStream(results)) {
     results = connection.Attempt(effect, [&](grpc::ClientContext& context) {
-      return client::ComputeStreamed(connection, context, request, pieces, expected);
+      return client::ComputeStreamed(connection, context, draft);
     });
   }
-  if (results.ok()) state_->result_sizes.Note(kind, client::ResultBytes(*results));
-  if (results.ok() && results->size() != calls.size()) return connection.BadResponse();
+  LOSSD_RETURN_IF_ERROR(results);
+  if (results->size() != calls.size()) return connection.BadResponse();
+  int64_t result_bytes = 0;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    LOSSD_ASSIGN_OR_RETURN(const int64_t bytes, Deliver(connection, calls[i], (*results)[i]));
+    result_bytes += bytes;
+  }
+  state_->streaming_kinds.Note(
+      kind,
+      result_bytes > (draft.result_gpu != nullptr ? kMaxUnaryGpuBytes : client::kMaxUnaryBytes));
   return results;
 }
 

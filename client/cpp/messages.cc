@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/gpu_tensors.h"
 #include "common/macros.h"
 #include "common/text.h"
 
@@ -20,15 +21,21 @@ Violation WrongSize(const std::string& name, const Tensor& tensor, size_t size) 
           .fix = "make its dtype and shape agree with its bytes."};
 }
 
-Status Encode(const std::string& name, const Argument& argument, std::vector<Bytes>* streamed,
-              v1::Argument& proto) {
+Status Encode(const std::string& name, const Argument& argument, CudaContext::Stream stream,
+              std::vector<Outgoing>& outgoing, v1::Argument& proto) {
   proto.set_name(name);
   proto.set_device(argument.device);
   proto.set_origin(argument.origin);
-  if (const auto* tensor = std::get_if<Tensor>(&argument.value)) {
-    return client::Encode(name, *tensor, streamed, *proto.mutable_tensor());
+  const auto* const tensor = std::get_if<Tensor>(&argument.value);
+  if (tensor == nullptr) {
+    *proto.mutable_resident() = ToProto(std::get<ResidentRef>(argument.value));
+    return Ok{};
   }
-  *proto.mutable_resident() = ToProto(std::get<ResidentRef>(argument.value));
+  LOSSD_ASSIGN_OR_RETURN(const CudaContext* const gpu, GpuOf(name, *tensor));
+  proto.mutable_tensor()->set_dtype(ToProto(tensor->dtype));
+  Assign(proto.mutable_tensor()->mutable_shape(), tensor->shape);
+  proto.mutable_tensor()->set_streamed(true);
+  outgoing.push_back({name, tensor, gpu, stream});
   return Ok{};
 }
 
@@ -40,7 +47,11 @@ Result<Tensor> Decode(const std::string& name, const v1::Tensor& proto, Arrivals
     const int64_t offset = proto.shared().offset();
     if (region == nullptr || offset < 0 || offset > std::ssize(region->memory.bytes) - size)
       return WrongSize(name, tensor, 0);
-    tensor.bytes = region->memory.bytes.subspan(offset, size);
+    if (region->gpu == nullptr) {
+      tensor.bytes = region->memory.bytes.subspan(offset, size);
+    } else {
+      tensor.gpu_address = region->memory.bytes.data() + offset;
+    }
     return tensor;
   }
   LOSSD_ASSIGN_OR_RETURN(Tensor tensor,
@@ -88,6 +99,11 @@ OpInfo Decode(const v1::OpInfo& proto) {
 
 }  // namespace
 
+Status CheckSize(const std::string& name, const Tensor& tensor) {
+  if (std::ssize(tensor.bytes) == ByteCount(tensor.dtype, tensor.shape)) return Ok{};
+  return WrongSize(name, tensor, tensor.bytes.size());
+}
+
 v1::Naming Encode(const ResidentName& name, Lease& lease) {
   v1::Naming naming;
   naming.set_name(name.name);
@@ -106,23 +122,21 @@ Status Encode(const std::string& name, const Tensor& tensor, std::vector<Bytes>*
                                  tensor.bytes.size());
     return Ok{};
   }
-  // The server could not tell: a surplus here and a lack in the next would shift the bytes.
-  if (std::ssize(tensor.bytes) != ByteCount(tensor.dtype, tensor.shape)) {
-    return WrongSize(name, tensor, tensor.bytes.size());
-  }
+  LOSSD_RETURN_IF_ERROR(CheckSize(name, tensor));
   proto.set_streamed(true);
   streamed->push_back(tensor.bytes);
   return Ok{};
 }
 
-Status Encode(const Call& call, Lease& lease, std::vector<Bytes>* streamed, v1::Call& proto) {
+Status Encode(const Call& call, Lease& lease, std::vector<Outgoing>& outgoing, v1::Call& proto) {
   proto.set_op(call.op);
   for (const Argument& argument : call.arguments) {
-    LOSSD_RETURN_IF_ERROR(Encode(argument.name, argument, streamed, *proto.add_arguments()));
+    LOSSD_RETURN_IF_ERROR(
+        Encode(argument.name, argument, call.cuda_stream, outgoing, *proto.add_arguments()));
   }
   if (call.grad_output) {
-    LOSSD_RETURN_IF_ERROR(
-        Encode("grad_output", *call.grad_output, streamed, *proto.mutable_grad_output()));
+    LOSSD_RETURN_IF_ERROR(Encode("grad_output", *call.grad_output, call.cuda_stream, outgoing,
+                                 *proto.mutable_grad_output()));
   }
   *proto.mutable_options() = ToProto(call.options);
   Assign(proto.mutable_wrt(), call.wrt);

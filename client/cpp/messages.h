@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "client/cpp/lease.h"
-#include "client/cpp/result_sizes.h"
+#include "client/cpp/streaming_kinds.h"
 
 namespace lossd {
 
@@ -16,17 +16,33 @@ struct Client::State {
 
   client::Connection connection;
   client::Lease lease;
-  client::ResultSizes result_sizes;
+  client::StreamingKinds streaming_kinds;
 };
 
 namespace client {
 
 v1::Naming Encode(const ResidentName& name, Lease& lease);
 
+// For bytes that travel apart. The server could not tell: a surplus in one tensor and a lack in the
+// next would shift them.
+Status CheckSize(const std::string& name, const Tensor& tensor);
+
 // With `streamed`, a tensor's bytes are added to it, and not to the message.
 Status Encode(const std::string& name, const Tensor& tensor, std::vector<Bytes>* streamed,
               v1::Tensor& proto);
-Status Encode(const Call& call, Lease& lease, std::vector<Bytes>* streamed, v1::Call& proto);
+
+// An argument whose bytes have yet to be given their way.
+struct Outgoing {
+  int64_t size() const { return ByteCount(tensor->dtype, tensor->shape); }
+
+  std::string name;
+  const Tensor* tensor;
+  const CudaContext* gpu;  // Null for the host.
+  CudaContext::Stream stream;
+};
+
+// Marks the call's tensors as streamed, and adds them to `outgoing`, in the order of the stream.
+Status Encode(const Call& call, Lease& lease, std::vector<Outgoing>& outgoing, v1::Call& proto);
 
 // Where the tensors of a response go.
 struct Arrivals {

@@ -1,5 +1,6 @@
 // The Client's requests about residents.
 
+#include "client/cpp/gpu_tensors.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/tensor_stream.h"
 #include "common/macros.h"
@@ -42,14 +43,16 @@ v1::Placement PlacementOf(const ClientOptions& options, const std::string& devic
 Result<Resident> Client::Put(const ResidentName& name, const Tensor& tensor,
                              const std::string& device, bool sharded) {
   const client::Connection& connection = state_->connection;
-  const bool streamed = std::ssize(tensor.bytes) > client::kMaxUnaryBytes;
+  LOSSD_ASSIGN_OR_RETURN(const Tensor on_host,
+                         client::OnHost("tensor", tensor, nullptr, connection.allocator()));
+  const bool streamed = std::ssize(on_host.bytes) > client::kMaxUnaryBytes;
   v1::PutTensorStreamRequest message;
   v1::PutTensorRequest& request = *message.mutable_header();
   *request.mutable_naming() = client::Encode(name, state_->lease);
   *request.mutable_placement() = PlacementOf(connection.options(), device, sharded);
   std::vector<client::Bytes> pieces;
   LOSSD_RETURN_IF_ERROR(
-      client::Encode("tensor", tensor, streamed ? &pieces : nullptr, *request.mutable_tensor()));
+      client::Encode("tensor", on_host, streamed ? &pieces : nullptr, *request.mutable_tensor()));
   if (!streamed) return ResidentOf(connection.Unary(&Stub::PutTensor, request, Effect::kOnce));
 
   return connection.Attempt(Effect::kOnce, [&](grpc::ClientContext& context) -> Result<Resident> {

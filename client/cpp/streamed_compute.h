@@ -3,20 +3,23 @@
 
 #include <vector>
 
-#include "client/cpp/connection.h"
+#include "client/cpp/messages.h"
 
 namespace lossd::client {
 
-// One try of a request whose streamed tensors are `pieces`. They, and results of up to about
-// `result_bytes`, go through shared memory if the server has it.
-Result<std::vector<CallResult>> ComputeStreamed(const Connection& connection,
-                                                grpc::ClientContext& context,
-                                                const v1::ComputeRequest& request,
-                                                const std::vector<Bytes>& pieces,
-                                                int64_t result_bytes);
+// A request whose tensors are all marked as streamed.
+struct Draft {
+  v1::ComputeRequest request;
+  std::vector<Outgoing> outgoing;
+  const CudaContext* result_gpu = nullptr;  // Where a region for its results is to be.
+};
 
-// What they would take of a shared region.
-int64_t ResultBytes(const std::vector<CallResult>& results);
+// With every tensor's bytes inside.
+Result<v1::ComputeRequest> WholeRequest(const Connection& connection, const Draft& draft);
+
+// One try. Large tensors go through shared memory, if the server has it.
+Result<std::vector<CallResult>> ComputeStreamed(const Connection& connection,
+                                                grpc::ClientContext& context, const Draft& draft);
 
 }  // namespace lossd::client
 

@@ -26,10 +26,16 @@ TensorStream::~TensorStream() {
 Status TensorStream::Open(const google::protobuf::Message& request,
                           const std::vector<Bytes>& pieces, google::protobuf::Message& response) {
   if (Write(Serialize(request))) Send(pieces);
+  return Hear(response);
+}
+
+void TensorStream::Tell(const google::protobuf::Message& message) { Write(Serialize(message)); }
+
+Status TensorStream::Hear(google::protobuf::Message& answer) {
   grpc::ByteBuffer first;
   if (!Read(first)) {
     LOSSD_RETURN_IF_ERROR(Finish());
-  } else if (Parse(first, response)) {
+  } else if (Parse(first, answer)) {
     return Ok{};
   }
   return connection_.BadResponse();

@@ -22,6 +22,10 @@ class TensorStream {
   TensorStream& operator=(const TensorStream&) = delete;
   ~TensorStream();
 
+  // A message before the request, and its answer. If the first fails, the second says why.
+  void Tell(const google::protobuf::Message& message);
+  Status Hear(google::protobuf::Message& answer);
+
   // Sends `request` and `pieces`, and reads the first message of the answer. The pieces must
   // outlive the stream.
   Status Open(const google::protobuf::Message& request, const std::vector<Bytes>& pieces,

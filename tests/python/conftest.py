@@ -14,6 +14,9 @@ from harness import (
 
 pytest.register_assert_rewrite("accuracy", "twins")
 
+# No simulator can stand in for PyTorch's own use of CUDA.
+collect_ignore = [] if GPUS == "real" else ["test_cuda_torch.py"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")

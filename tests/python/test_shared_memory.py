@@ -78,9 +78,11 @@ def gradient(client, scale=1.0):
 def test_the_bits_are_those_of_a_stream(local, client, op, arguments, wrt):
     expected = bits(client.compute(op, arguments, wrt=wrt))
     with local.connect() as sharing:
+        if op == "embedding":  # A small request is first tried whole.
+            sharing.compute(op, arguments)
         results = [sharing.compute(op, arguments, wrt=wrt) for _ in range(3)]
     assert [bits(result) for result in results] == [expected] * 3
-    assert is_shared(results[-1].grads["input"] if wrt else results[-1].output)
+    assert all(is_shared(result.grads["input"] if wrt else result.output) for result in results)
 
 
 def test_results_outlive_later_calls_their_client_and_their_server(local):
@@ -139,6 +141,33 @@ def test_a_client_follows_its_server_through_restarts_with_and_without_the_flag(
             with Server(*flags, listen=listen, env=environment(LOSSD_TOKEN="secret")):
                 gradient(client)
                 assert is_shared(gradient(client)) == bool(flags)
+
+
+def test_results_that_grow_and_shrink_are_shared_every_time(local):
+    with local.connect() as client:
+        for width in (200, 900, 150):
+            table = client.put(None, LOSS["input"][:, :width])
+            arguments = {"input": np.arange(2000) % 300, "weight": table}
+            client.compute("embedding", arguments)  # A small request is first tried whole.
+            assert is_shared(client.compute("embedding", arguments).output)
+        table.delete()
+
+
+def test_a_preview_is_answered_with_sizes_and_may_come_only_once(local):
+    tensor = {"dtype": FLOAT32, "shape": [20_000], "streamed": True}
+    arguments = [{"name": name, "tensor": tensor} for name in ("input", "target")]
+    call = {"op": "mse_loss", "arguments": arguments, "wrt": ["input"]}
+    preview = compute_pb2.ComputeStreamRequest(preview={"calls": [call]}).SerializeToString()
+    with grpc.insecure_channel(local.address) as channel:
+        for previews, says in ((1, "has no header"), (2, "a second preview")):
+            answers = channel.stream_stream(SERVICE + "ComputeStream")(
+                iter([preview] * previews), 60
+            )
+            sizes = compute_pb2.ComputeStreamResponse.FromString(next(answers)).result_sizes
+            # The gradient, and on a GPU also the loss, its sum and its denominator.
+            assert (sizes.host_region_bytes, sizes.gpu_region_bytes) == (80_128, 80_128 + 3 * 256)
+            with pytest.raises(grpc.RpcError, match=says):
+                next(answers)
 
 
 def test_a_small_call_between_large_ones_does_not_stop_their_sharing(local):

@@ -3,6 +3,7 @@
 from lossd._calls import Call, Result
 from lossd._checkpoints import Checkpoint, Checkpoints
 from lossd._client import Client, connect
+from lossd._cuda_array import CudaArray
 from lossd._errors import ArgumentSummary, Error, Violation
 from lossd._group import Group
 from lossd._info import DeviceInfo, OpInfo, ServerInfo
@@ -18,6 +19,7 @@ __all__ = [
     "Checkpoint",
     "Checkpoints",
     "Client",
+    "CudaArray",
     "DeviceInfo",
     "Error",
     "Group",

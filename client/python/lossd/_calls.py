@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from lossd import _wire
-
 OnMismatch = Literal["error", "copy"]
 
 
@@ -30,18 +28,20 @@ class Call:
     replace: bool = False
     gradients_only: bool = False
     accumulate: Sequence[str] = ()
+    results_on: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """`output` is an array; a Resident if it was kept; or None with `gradients_only`.
+    """`output` is an array; a Resident if it was kept; or None with `gradients_only`. With
+    `results_on`, each array is a CudaArray.
 
     `versions` has those of the resident arguments, for a backward pass to pin with Resident.at.
     """
 
     output: Any
-    grads: dict[str, _wire.Array]
-    extras: dict[str, _wire.Array]
+    grads: dict[str, Any]
+    extras: dict[str, Any]
     device: str
     copied: list[str]
     numerics_version: int

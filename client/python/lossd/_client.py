@@ -68,7 +68,7 @@ class Client:
         self._transport = transport
         self._lease = Lease(transport)
         self.checkpoints = Checkpoints(transport, self._lease)
-        self._result_sizes: dict[object, int] = {}
+        self._streaming_kinds: dict[object, int] = {}
         self._executor = ThreadPoolExecutor(_MOST_FUTURES_AT_ONCE, "lossd")
         weakref.finalize(self, self._lease.release_soon).atexit = False
 
@@ -134,6 +134,7 @@ class Client:
         keep: str | bool | None = None,
         replace: bool = False,
         gradients_only: bool = False,
+        results_on: int | None = None,
     ) -> Result:
         """Runs one op.
 
@@ -141,6 +142,9 @@ class Client:
         `lossd.on`; None leaves it out. `wrt` names the arguments whose gradients are wanted, for a
         `grad_output` that is ones by default. `keep` leaves the output on the server, under that
         name or, for True, unnamed; `replace` lets it take a name that is in use.
+
+        An array may be on a GPU of this process. `results_on` is the number of one, on which the
+        results are then wanted, as CudaArrays.
         """
         call = Call(
             op,
@@ -153,6 +157,7 @@ class Client:
             keep=keep,
             replace=replace,
             gradients_only=gradients_only,
+            results_on=results_on,
         )
         return self._request([call], pool, snapshot=False).send(self._transport, self._resident)[0]
 
@@ -323,7 +328,7 @@ class Client:
         self._transport.check_process()
         placement = self._placement(None, pool)
         return Request(
-            calls, placement, self._kinds_of, self._lease.id, self._result_sizes, **keywords
+            calls, placement, self._kinds_of, self._lease.id, self._streaming_kinds, **keywords
         )
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,9 +11,11 @@ import numpy as np
 
 from lossd import _wire
 from lossd._calls import Call, Result
+from lossd._cuda import Block, Gpu, open_gpu
+from lossd._cuda_array import CudaArray, snapshot_of
 from lossd._errors import Error, local_error
 from lossd._placed import Placed, device_name
-from lossd._regions import Loan
+from lossd._regions import Loan, Regions
 from lossd._resident import Resident, reference
 from lossd._results import Decoder, MakeHandle, size_of
 from lossd._transport import MAX_UNARY_BYTES, Transport
@@ -22,14 +25,19 @@ _ON_MISMATCH = {"error": compute_pb2.ON_MISMATCH_ERROR, "copy": compute_pb2.ON_M
 
 # Larger results are faster in chunks.
 _MAX_UNARY_RESULT_BYTES = 4 << 20
+# Of CUDA tensors. More are better shared than copied through the host, though that takes a stream.
+_MAX_UNARY_GPU_BYTES = 64 << 10
+_STREAMS_AFTER_A_LARGE_RESULT = 4
+
+_Inline = tuple[_wire.Array | CudaArray, tensor_pb2.Tensor]
 
 
 class Request:
     """Calls that are ready to send.
 
     `kinds_of(op, argument)` says what an argument may be, and `lease` gives the client's lease.
-    `result_sizes` remembers how large the results of each kind of request have lately been: only
-    the server knows, but a client must choose their way before it asks.
+    `streaming_kinds` remembers the small requests that have lately had large results, which spares
+    them a unary call that would be refused.
     With `snapshot`, later changes to the caller's arrays do not reach the request.
     """
 
@@ -39,18 +47,20 @@ class Request:
         placement: residents_pb2.Placement,
         kinds_of: Callable[[str, str], set[str]],
         lease: Callable[[], str],
-        result_sizes: dict[object, int],
+        streaming_kinds: dict[object, int],
         *,
         snapshot: bool,
         ticket: training_pb2.Ticket | None = None,
     ) -> None:
         self._kinds_of = kinds_of
         self._snapshot = snapshot
-        self._result_sizes = result_sizes
+        self._streaming_kinds = streaming_kinds
+        self._result_gpus = [_result_gpu(call.results_on) for call in calls]
+        self._returns_tensors = any(len(c.wrt) or not (c.keep or c.gradients_only) for c in calls)
         self._keeps = any(call.keep is True or isinstance(call.keep, str) for call in calls)
         self._kind = (len(calls), self._keeps, *[(call.op, len(call.wrt)) for call in calls[:1]])
         self._message = compute_pb2.ComputeStreamRequest()
-        self._inline: list[tuple[_wire.Array, tensor_pb2.Tensor]] = []
+        self._inline: list[_Inline] = []
         request = self._message.header
         request.pool = placement.pool
         request.default_device = placement.default_device
@@ -60,24 +70,40 @@ class Request:
             self._add(call, request.calls.add(), lease)
 
     def send(self, transport: Transport, handle: MakeHandle) -> list[Result]:
+        regions = transport.regions
         input_bytes = sum(array.nbytes for array, _ in self._inline)
-        streamed, kind = input_bytes > MAX_UNARY_BYTES, (self._kind, input_bytes.bit_length())
-        for array, proto in self._inline:
-            _wire.encode_tensor(array, proto, streamed=streamed)
-        expected = self._result_sizes.get(kind, 0)
+        gpu_bytes = sum(
+            a.nbytes for a, _ in self._inline if (g := _gpu_of(a)) and regions.are_offered(g)
+        )
+        # A request has one region for its results.
+        gpu = next((each for each in self._result_gpus if each and regions.are_offered(each)), None)
+        kind = (self._kind, input_bytes.bit_length(), gpu)
+        streams_left = self._streaming_kinds.get(kind, 0)
         results = None
-        if not streamed and expected <= MAX_UNARY_BYTES:
-            results = self._send_whole(transport, handle)
+        if (
+            input_bytes <= MAX_UNARY_BYTES
+            and gpu_bytes <= _MAX_UNARY_GPU_BYTES
+            and not streams_left
+        ):
+            limit = _MAX_UNARY_GPU_BYTES if gpu else _MAX_UNARY_RESULT_BYTES
+            results = self._send_whole(transport, handle, limit)
         if results is None:
-            stream = functools.partial(self._stream, transport, handle, expected)
+            stream = functools.partial(self._stream, transport, handle, gpu)
             results = transport.attempt("ComputeStream", stream, once=self._keeps)
-        self._result_sizes[kind] = max(sum(map(size_of, results)), expected // 2)
+        is_large = sum(map(size_of, results)) > (_MAX_UNARY_GPU_BYTES if gpu else MAX_UNARY_BYTES)
+        self._streaming_kinds[kind] = (
+            _STREAMS_AFTER_A_LARGE_RESULT if is_large else max(streams_left - 1, 0)
+        )
         return results
 
-    def _send_whole(self, transport: Transport, handle: MakeHandle) -> list[Result] | None:
+    def _send_whole(
+        self, transport: Transport, handle: MakeHandle, limit: int
+    ) -> list[Result] | None:
         """None if the results need a stream."""
+        for array, proto in self._inline:
+            _wire.encode_tensor(array, proto, streamed=False)
         request = self._message.header
-        request.max_result_bytes = _MAX_UNARY_RESULT_BYTES
+        request.max_result_bytes = limit
         try:
             response = transport.unary(
                 "Compute", request, compute_pb2.ComputeResponse, once=self._keeps
@@ -87,27 +113,54 @@ class Request:
                 raise
             request.max_result_bytes = 0
             return None
-        return Decoder(handle, transport.buffers).results(response)
+        return Decoder(handle, transport.buffers, self._result_gpus).results(response)
 
     def _stream(
-        self, transport: Transport, handle: MakeHandle, result_bytes: int, seconds: float | None
+        self, transport: Transport, handle: MakeHandle, gpu: Gpu | None, seconds: float | None
     ) -> list[Result]:
-        apart = [(array, proto) for array, proto in self._inline if _is_apart(proto)]
-        regions = transport.regions
-        with (
-            regions.borrow(sum(_wire.padded(array.nbytes) for array, _ in apart)) as inputs,
-            regions.borrow(result_bytes if result_bytes > MAX_UNARY_BYTES else 0) as outputs,
-        ):
-            _share(apart, inputs)
-            self._message.header.result_region = outputs.key if outputs else ""
+        regions, request = transport.regions, self._message.header
+        for array, proto in self._inline:
+            _wire.encode_tensor(array, proto, streamed=True)
+        request.result_region = ""
+        with contextlib.ExitStack() as loans, transport.stream("ComputeStream", seconds) as stream:
+            previews = self._returns_tensors and regions.are_offered()
+            if previews:
+                stream.write(compute_pb2.ComputeStreamRequest(preview=request))
+            arrays = self._place_arguments(regions, loans)  # While the server answers.
+            outputs = None
+            if previews:
+                sizes = compute_pb2.ComputeStreamResponse.FromString(stream.read()).result_sizes
+                if gpu:
+                    outputs = loans.enter_context(regions.borrow(sizes.gpu_region_bytes, gpu))
+                if not outputs and sizes.host_region_bytes > MAX_UNARY_BYTES:
+                    outputs = loans.enter_context(regions.borrow(sizes.host_region_bytes))
+                request.result_region = outputs.key if outputs else ""
 
             def decode(raw: bytes, pending: list[_wire.Array]) -> list[Result]:
                 response = compute_pb2.ComputeStreamResponse.FromString(raw).header
-                region = outputs.array if outputs else None
-                return Decoder(handle, transport.buffers, region, pending).results(response)
+                decoder = Decoder(handle, transport.buffers, self._result_gpus, outputs, pending)
+                return decoder.results(response)
 
-            arrays = [] if inputs else [array for array, _ in apart]
-            return transport.stream("ComputeStream", self._message, arrays, decode, seconds)
+            return stream.finish(self._message, arrays, decode)
+
+    def _place_arguments(self, regions: Regions, loans: contextlib.ExitStack) -> list[_wire.Array]:
+        """Gives each tensor the shortest way that there is. Returns those that are streamed."""
+
+        def shares(tensors: list[_Inline], gpu: Gpu | None) -> bool:
+            size = sum(_wire.padded(array.nbytes) for array, _ in tensors)
+            loan = loans.enter_context(regions.borrow(size, gpu))
+            if loan:
+                _share(tensors, loan)
+            return loan is not None
+
+        for gpu in {_gpu_of(array) for array, _ in self._inline} - {None}:
+            shares([each for each in self._inline if _gpu_of(each[0]) is gpu], gpu)
+        rest = [(np.asarray(array), proto) for array, proto in self._inline if proto.streamed]
+        if sum(array.nbytes for array, _ in rest) > MAX_UNARY_BYTES:
+            return [] if shares([*rest], None) else [array for array, _ in rest]
+        for array, proto in rest:
+            _wire.encode_tensor(array, proto, streamed=False)
+        return []
 
     def _add(self, call: Call, proto: compute_pb2.Call, lease: Callable[[], str]) -> None:
         if call.on_mismatch not in _ON_MISMATCH:
@@ -139,12 +192,14 @@ class Request:
         if isinstance(value, Resident):
             proto.resident.CopyFrom(reference(value))
             return
-        array = _wire.to_array(name, value)
-        if _wire.is_untyped(value) and (array.size == 0 or array.dtype.kind != "f"):
-            array = self._typed_for(op, name, array)
+        array = _wire.to_tensor(name, value)
+        if _wire.is_untyped(value) and (array.nbytes == 0 or array.dtype.kind != "f"):
+            array = self._typed_for(op, name, np.asarray(array))
         if array.dtype == np.float64:
             _warn_of_float64(name)
-        self._inline.append((array.copy() if self._snapshot else array, proto.tensor))
+        if self._snapshot:
+            array = snapshot_of(array) if isinstance(array, CudaArray) else array.copy()
+        self._inline.append((array, proto.tensor))
 
     def _typed_for(self, op: str, name: str, array: _wire.Array) -> _wire.Array:
         """Python's integers, and an empty list, take the kind that the op needs."""
@@ -167,17 +222,30 @@ def _warn_of_float64(name: str) -> None:
         warnings.warn(message, UserWarning, stacklevel=7)
 
 
-def _is_apart(proto: tensor_pb2.Tensor) -> bool:
-    return proto.streamed or proto.HasField("shared")
+def _gpu_of(array: _wire.Array | CudaArray) -> Gpu | None:
+    return array._gpu if isinstance(array, CudaArray) else None
 
 
-def _share(tensors: list[tuple[_wire.Array, tensor_pb2.Tensor]], loan: Loan | None) -> None:
-    """Copies the tensors into the region; or, if there is none, marks them as streamed."""
-    offset = 0
+def _result_gpu(ordinal: object) -> Gpu | None:
+    if ordinal is None:
+        return None
+    if type(ordinal) is not int or not 0 <= ordinal < 2**31:
+        message = f"'results_on' is {ordinal!r}, but must be the number of a GPU in this process."
+        raise local_error("INVALID_OPTION", ["results_on"], message, "pass 0 for cuda:0.")
+    return open_gpu(ordinal)
+
+
+def _share(tensors: list[_Inline], loan: Loan) -> None:
+    """Copies the tensors into a region of their own kind."""
+    memory, offset, streams = loan.memory, 0, set()
     for array, proto in tensors:
-        proto.streamed = loan is None
-        proto.ClearField("shared")
-        if loan is not None:
-            proto.shared.region, proto.shared.offset = loan.key, offset
-            loan.array[offset : offset + array.nbytes] = _wire.bytes_of(array)
-            offset += _wire.padded(array.nbytes)
+        proto.streamed = False
+        proto.shared.region, proto.shared.offset = loan.key, offset
+        if not isinstance(memory, Block):
+            memory[offset : offset + array.nbytes] = _wire.bytes_of(np.asarray(array))
+        elif isinstance(array, CudaArray):
+            array._queue_copy(memory.address + offset, array._stream)
+            streams.add((memory.gpu, array._stream))
+        offset += _wire.padded(array.nbytes)
+    for gpu, stream in streams:  # The server's streams know nothing of these.
+        gpu.wait(stream)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from lossd import _wire
 from lossd._buffers import Buffers
 from lossd._calls import Result
+from lossd._cuda import Block, Gpu
+from lossd._cuda_array import CudaArray
+from lossd._regions import Loan
 from lossd._resident import Resident
 from lossd.v1 import compute_pb2, residents_pb2, tensor_pb2
 
@@ -23,43 +27,53 @@ class Decoder:
 
     handle: MakeHandle
     buffers: Buffers
-    region: _wire.Array | None = None
+    gpus: Sequence[Gpu | None]  # Where each call's results are wanted.
+    region: Loan | None = None
     pending: list[_wire.Array] = field(default_factory=list)  # Their bytes have yet to arrive.
 
     def results(self, response: compute_pb2.ComputeResponse) -> list[Result]:
         return [
             Result(
-                self._output(proto),
-                self._by_name(proto.gradients),
-                self._by_name(proto.extras),
+                self._output(proto, gpu),
+                self._by_name(proto.gradients, gpu),
+                self._by_name(proto.extras, gpu),
                 proto.device,
                 list(proto.copied),
                 response.numerics_version,
                 dict(proto.versions),
             )
-            for proto in response.results
+            for proto, gpu in zip(response.results, self.gpus, strict=False)
         ]
 
-    def _output(self, proto: compute_pb2.CallResult) -> object:
+    def _output(self, proto: compute_pb2.CallResult, gpu: Gpu | None) -> object:
         if proto.HasField("output"):
-            return self._array(proto.output)
+            return self._tensor(proto.output, gpu)
         return self.handle(proto.kept) if proto.HasField("kept") else None
 
-    def _by_name(self, tensors: Sequence[compute_pb2.NamedTensor]) -> dict[str, _wire.Array]:
-        return {each.name: self._array(each.tensor) for each in tensors}
+    def _by_name(
+        self, tensors: Sequence[compute_pb2.NamedTensor], gpu: Gpu | None
+    ) -> dict[str, Any]:
+        return {each.name: self._tensor(each.tensor, gpu) for each in tensors}
 
-    def _array(self, proto: tensor_pb2.Tensor) -> _wire.Array:
+    def _tensor(self, proto: tensor_pb2.Tensor, gpu: Gpu | None) -> _wire.Array | CudaArray:
         shape, dtype = tuple(proto.shape), _wire.numpy_type(proto.dtype)
-        if proto.streamed:
-            memory = self.buffers.borrow(math.prod(shape) * dtype.itemsize)
-            self.pending.append(np.ndarray(shape, dtype, memory))
-            return self.pending[-1]
-        if self.region is not None and proto.HasField("shared"):
-            return np.ndarray(shape, dtype, self.region, proto.shared.offset)
-        return np.ndarray(shape, dtype, bytearray(proto.data))
+        memory = self.region.memory if self.region and proto.HasField("shared") else None
+        if isinstance(memory, Block):
+            shared = CudaArray(shape, dtype, memory.gpu, memory, proto.shared.offset, self.region)
+            if memory.gpu is gpu:
+                return shared
+            array = shared.numpy()
+        elif memory is not None:
+            array = np.ndarray(shape, dtype, memory, proto.shared.offset)
+        elif proto.streamed:
+            array = np.ndarray(shape, dtype, self.buffers.borrow(math.prod(shape) * dtype.itemsize))
+            self.pending.append(array)
+        else:
+            array = np.ndarray(shape, dtype, bytearray(proto.data))
+        return array if gpu is None else CudaArray(shape, dtype, gpu, array)
 
 
 def size_of(result: Result) -> int:
-    """What its tensors would take of a region."""
-    arrays = [result.output, *result.grads.values(), *result.extras.values()]
-    return sum(_wire.padded(array.nbytes) for array in arrays if isinstance(array, np.ndarray))
+    """Of its tensors, in bytes."""
+    values = [result.output, *result.grads.values(), *result.extras.values()]
+    return sum(value.nbytes for value in values if isinstance(value, (np.ndarray, CudaArray)))

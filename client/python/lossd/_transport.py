@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import numbers
@@ -9,7 +10,7 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -20,8 +21,9 @@ from lossd._buffers import Buffers
 from lossd._errors import from_rpc_error, local_error
 from lossd._regions import Regions
 from lossd._retries import pause_after
+from lossd._stream import Stream
 from lossd._tls import Tls, open_channel
-from lossd._wire import Array, bytes_of
+from lossd._wire import Array
 
 # Tensors of more bytes than this, in all, are streamed.
 MAX_UNARY_BYTES = 1 << 20
@@ -29,8 +31,6 @@ MAX_UNARY_BYTES = 1 << 20
 # In seconds. Any longer one is none, since gRPC takes a deadline that overflows for a past one.
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 
-_CHUNK_BYTES = 1 << 20
-_CHUNK_TAG = 2 << 3 | 2  # Every stream message has `bytes chunk = 2`.
 _SERVICES = {
     **dict.fromkeys(
         ("JoinGroup", "LeaveGroup", "ZeroGrad", "Barrier", "Step", "ResetOptimizerState"),
@@ -149,32 +149,19 @@ class Transport:
         *,
         once: bool = False,
     ) -> R:
-        """`stream`, as often as is safe."""
-        send = functools.partial(self.stream, method, header, arrays, decode)
+        """Sends a stream, as often as is safe. Stream.finish describes the arguments."""
+
+        def send(seconds: float | None) -> R:
+            with self.stream(method, seconds) as stream:
+                return stream.finish(header, arrays, decode)
+
         return self.attempt(method, send, once=once)
 
-    def stream(
-        self,
-        method: str,
-        header: Message,
-        arrays: Sequence[Array],
-        decode: Callable[[bytes, list[Array]], R],
-        seconds: float | None,
-    ) -> R:
-        """Sends a header and the bytes of `arrays`, for `attempt`.
-
-        `decode` gets the response's header, and lists the arrays that its chunks are to fill.
-        """
-        _let_malloc_keep_chunks()
+    def stream(self, method: str, seconds: float | None) -> contextlib.closing[Stream]:
+        """One try, for `attempt`."""
         call: Any = self._channel.stream_stream(_path(method))
-        responses = call(_messages(header, arrays), seconds, self._metadata)
-        try:
-            pending: list[Array] = []
-            result = decode(next(responses, b""), pending)
-            self._fill(pending, responses)
-        finally:
-            responses.cancel()  # Only matters if this was interrupted.
-        return result
+        start = functools.partial(call, timeout=seconds, metadata=self._metadata)
+        return contextlib.closing(Stream(start, self.address.target))
 
     def hold(self, method: str, request: Message) -> Any:
         """Starts a call that stays open, and waits for the server if it is away."""
@@ -211,23 +198,6 @@ class Transport:
                 raise error
             retries += 1
 
-    def _fill(self, arrays: list[Array], messages: Iterator[bytes]) -> None:
-        targets = [bytes_of(array) for array in reversed(arrays) if array.size]
-        surplus = False
-        for message in messages:
-            chunk = _chunk_of(message)
-            while chunk and targets:
-                target = targets.pop()
-                count = min(len(chunk), len(target))
-                target[:count] = chunk[:count]
-                chunk = chunk[count:]
-                if count < len(target):
-                    targets.append(target[count:])
-            surplus |= len(chunk) > 0
-        if targets or surplus:
-            problem = f"the response from {self.address.target} is malformed."
-            raise local_error("INTERNAL", [], problem, "")
-
 
 def _checked_timeout(seconds: float | None) -> float:
     if seconds is None or (isinstance(seconds, numbers.Real) and seconds >= 0):
@@ -255,40 +225,5 @@ def _checked_token(token: str) -> str:
     raise local_error("INVALID_VALUE", ["token"], message, "pass the server's, as it is.")
 
 
-@functools.cache
-def _let_malloc_keep_chunks() -> None:
-    """gRPC's copies of chunks come from malloc, which would hand them back to the system at once,
-    to be faulted in again. But glibc keeps twice the largest block that it has seen freed.
-    """
-    bytes(16 * _CHUNK_BYTES)
-
-
 def _path(method: str) -> str:
     return f"/lossd.v1.{_SERVICES.get(method, 'Lossd')}Service/{method}"
-
-
-# Chunks are framed by hand, because a Protobuf message would copy each of them twice more.
-
-
-def _messages(header: Message, arrays: Sequence[Array]) -> Iterator[bytes]:
-    yield header.SerializeToString()
-    for array in arrays:
-        data = bytes_of(array)
-        for start in range(0, len(data), _CHUNK_BYTES):
-            chunk = data[start : start + _CHUNK_BYTES]
-            yield b"".join((_chunk_prefix(len(chunk)), chunk))
-
-
-def _chunk_prefix(length: int) -> bytes:
-    prefix = [_CHUNK_TAG]
-    while length >= 0x80:
-        prefix.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*prefix, length])
-
-
-def _chunk_of(message: bytes) -> memoryview:
-    last_of_length = 1
-    while message[last_of_length] >= 0x80:
-        last_of_length += 1
-    return memoryview(message)[last_of_length + 1 :]

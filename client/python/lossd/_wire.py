@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import sys
 from collections.abc import Mapping
@@ -11,7 +12,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from lossd._errors import local_error
+from lossd._cuda_array import CudaArray, view_of_interface, view_of_tensor
+from lossd._errors import Error, local_error
 from lossd.v1 import tensor_pb2
 
 Array = NDArray[Any]
@@ -55,6 +57,42 @@ def is_untyped(value: object) -> bool:
 
 def to_array(name: str, value: object) -> Array:
     """A C-contiguous array in native byte order. Python's floats become float32."""
+    tensor = _host_array(name, value) if _is_tensor(value) else to_tensor(name, value)
+    return tensor.numpy() if isinstance(tensor, CudaArray) else tensor
+
+
+def to_tensor(name: str, value: Any) -> Array | CudaArray:
+    """As `to_array`, but what is on a GPU stays there."""
+    if isinstance(value, CudaArray):
+        return value
+    if _is_tensor(value):
+        torch = sys.modules["torch"]
+        # A subclass may have no memory of its own, and ROCm's GPUs are called "cuda" too.
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
+        if is_plain and value.is_cuda and torch.version.cuda and value.layout == torch.strided:
+            with contextlib.suppress(RuntimeError):  # So may what a transform has wrapped.
+                return view_of_tensor(torch, value, numpy_type(wire_type(name, value.dtype)))
+        return _host_array(name, value)
+    try:
+        view = view_of_interface(value)
+    except AttributeError:
+        return _host_array(name, value)
+    except (TypeError, ValueError, RuntimeError, KeyError) as cause:
+        message = f"'{name}' cannot be read from its GPU: {cause}."
+        fix = "pass a C-contiguous array of numbers."
+        with contextlib.suppress(Error):  # Its library may bring it to the host.
+            return _host_array(name, value)
+        raise local_error("MALFORMED_TENSOR", [name], message, fix) from None
+    wire_type(name, view.dtype)
+    return view
+
+
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # Never imported for a program that does not use it.
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _host_array(name: str, value: object) -> Array:
     if isinstance(value, str):
         fix = f"for a resident, pass client.get({value[:60]!r})."
         raise local_error("DTYPE_MISMATCH", [name], f"'{name}' is a string, not a tensor.", fix)
@@ -78,9 +116,9 @@ def to_array(name: str, value: object) -> Array:
 
 
 def _as_array(value: Any) -> Array:
-    torch = sys.modules.get("torch")  # Never imported for a program that does not use it.
-    if torch is None or not isinstance(value, torch.Tensor):
+    if not _is_tensor(value):
         return np.asarray(value)
+    torch = sys.modules["torch"]
     if value.dtype == torch.bfloat16:
         return np.asarray(value.detach().view(torch.int16).numpy(force=True)).view(BFLOAT16)
     return np.asarray(value.numpy(force=True))
@@ -96,13 +134,14 @@ def padded(size: int) -> int:
     return -(-size // 256) * 256
 
 
-def encode_tensor(array: Array, proto: tensor_pb2.Tensor, *, streamed: bool) -> None:
+def encode_tensor(array: Array | CudaArray, proto: tensor_pb2.Tensor, *, streamed: bool) -> None:
+    proto.Clear()
     proto.dtype = _WIRE_TYPES[array.dtype]
     proto.shape.extend(array.shape)
     if streamed:
         proto.streamed = True
     else:
-        proto.data = array.tobytes()
+        proto.data = np.asarray(array).tobytes()
 
 
 def encode_options(options: Mapping[str, object]) -> dict[str, tensor_pb2.Value]:

@@ -45,6 +45,11 @@ struct Call {
   OnMismatch on_mismatch = OnMismatch::kError;
   std::optional<ResidentName> keep;  // The output stays on the server.
   bool gradients_only = false;       // Return no output and no extras.
+  // The cudaStream_t whose work so far writes the arguments that are on a GPU.
+  void* cuda_stream = nullptr;
+  // The number of a GPU in this process. Every result is then there, at its `gpu_address`, and is
+  // ready for any stream.
+  std::optional<int> results_on;
 };
 
 struct CallResult {
@@ -105,7 +110,8 @@ class Client {
   Result<std::vector<CallResult>> ComputeAll(const std::vector<Call>& calls);
 
   // With no `device`, the tensor goes to the default device, else to the one with most room. If it
-  // is `sharded`, or fits on none, its rows are cut over the pool's devices.
+  // is `sharded`, or fits on none, its rows are cut over the pool's devices. One on a GPU is read
+  // after the work on the default stream.
   Result<Resident> Put(const ResidentName& name, const Tensor& tensor,
                        const std::string& device = "", bool sharded = false);
   Result<Resident> Create(const ResidentName& name, DType dtype, const Shape& shape,

@@ -18,7 +18,7 @@ from lossd.torch._ddp import ddp_syncs
 from lossd.torch._gradient import Stage
 from lossd.torch._parameter import RemoteParameter, RemoteTensor
 from lossd.torch._state import get_client
-from lossd.torch._tensors import eagerly, to_torch
+from lossd.torch._tensors import eagerly, results_on, to_torch
 from lossd.torch._trainee import Trainee, meet_after_backward, note_gradient
 
 Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
@@ -50,7 +50,8 @@ class _Plan:
                 arguments[name] = replace(placed, value=tensors[index, name])
             elif name in versions:
                 arguments[name] = replace(placed, value=placed.value.at(versions[name]))
-        return replace(self.calls[index], arguments=arguments)
+        gpu = results_on(self.home(index, tensors))
+        return replace(self.calls[index], arguments=arguments, results_on=gpu)
 
     def home(self, index: int, tensors: _Tensors) -> torch.device:
         """Where a call's output returns to."""
@@ -79,7 +80,12 @@ class _RemoteCalls(torch.autograd.Function):
                 calls[index] = replace(each, options=options)
         results = plan.client.compute_all(calls, pool=plan.pool)
         # Copied, so that they do not keep a shared region.
-        ctx.normalizers = [copy.copy(result.extras.get("normalizers")) for result in results]
+        ctx.normalizers = [
+            to_torch(r.extras["normalizers"], plan.home(i, tensors)).clone()
+            if "normalizers" in r.extras
+            else None
+            for i, r in enumerate(results)
+        ]
         ctx.plan, ctx.versions = plan, [result.versions for result in results]
         ctx.unit_grads = {(0, name): grad for name, grad in results[0].grads.items()}
         ctx.save_for_backward(*tensors.values())

@@ -10,11 +10,25 @@ import numpy as np
 import torch
 
 from lossd import _wire
+from lossd._cuda_array import CudaArray
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def to_torch(array: _wire.Array, device: torch.device | str = "cpu") -> torch.Tensor:
+def results_on(device: torch.device) -> int | None:
+    """For a Call whose results go to that device."""
+    return device.index if device.type == "cuda" and torch.version.cuda else None
+
+
+def to_torch(array: _wire.Array | CudaArray, device: torch.device | str = "cpu") -> torch.Tensor:
+    if isinstance(array, CudaArray):
+        if isinstance(array._values, np.ndarray):
+            return to_torch(array._values, device)
+        # A copy is PyTorch's own to track across streams, and keeps no region.
+        gpu = torch.device("cuda", array.gpu)
+        tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=gpu)
+        array.copy_to(tensor.data_ptr(), torch.cuda.current_stream(gpu).cuda_stream)
+        return tensor.to(device)
     if array.dtype == _wire.BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
     return torch.from_numpy(array).to(device)
