@@ -16,7 +16,7 @@ struct Share {
   static constexpr int kMostThreads = kExactSegment / kQuads / kQuad;
 };
 
-using AlongLines = Share<1, 8>;
+using AlongLines = Share<1, 4>;
 // Where lines lie side by side, eight floats fill a sector of the memory.
 using AcrossLines = Share<8, 2>;
 
@@ -176,7 +176,7 @@ class Lines {
 };
 
 template <class Share>
-__global__ void __launch_bounds__(Share::kMostThreads, Share::kLines == 1 ? 4 : 1)
+__global__ void __launch_bounds__(Share::kMostThreads, Share::kLines == 1 ? 3 : 1)
     RoundEachLine(const __grid_constant__ RoundLines args) {
   for (int64_t first = int64_t{blockIdx.x} * Share::kLines; first < WholeQuads(args.out.lines);
        first += int64_t{gridDim.x} * Share::kLines) {

@@ -52,6 +52,11 @@ def test_the_training_examples(execute, client):
     assert [client.get(name).version for name in ("items.weight", "weights")] == [4, 2]
 
 
+def test_the_example_of_precision(execute):
+    (code,) = blocks("docs/precision.md", "python")
+    execute(code + "assert 7 < loss < 10")
+
+
 def test_the_example_of_jobs(capsys):
     (code,) = blocks("docs/jobs.md", "python")
     with Server() as server:
