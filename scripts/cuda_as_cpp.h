@@ -12,13 +12,17 @@
 
 void __syncthreads();
 void __syncwarp();
+int __any_sync(unsigned, int);
 int __ffs(int);
 int __popc(unsigned);
+unsigned __byte_perm(unsigned, unsigned, unsigned);
 float __expf(float) noexcept;
 float __fmaf_rn(float, float, float);
 unsigned __match_any_sync(unsigned, int);
 long long atomicMin(long long*, long long);
 unsigned long long atomicAdd(unsigned long long*, unsigned long long);
+template <class T>
+void __stcs(T*, T);
 template <class T>
 void __stwb(T*, T);
 template <class T>

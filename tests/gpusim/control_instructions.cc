@@ -54,6 +54,15 @@ void MatchAny(const Instruction& instruction, Warp& warp, Mask mask) {
   warp.Write(instruction.operands[0], peers, mask);
 }
 
+void VoteAny(const Instruction& instruction, Warp& warp, Mask mask) {
+  const auto votes = warp.Read<uint32_t>(instruction.operands[1]);
+  uint32_t any = 0;
+  ForEachLane(mask, [&](int lane) { any |= votes[lane]; });
+  Lanes<uint32_t> results;
+  results.fill(any);
+  warp.Write(instruction.operands[0], results, mask);
+}
+
 void WarpBarrier(const Instruction& /*instruction*/, Warp& warp, Mask mask) {
   // The race check has one clock for a whole warp.
   if (mask != kAllLanes) throw Fault(cudaErrorIllegalInstruction, "a barrier for part of a warp");
@@ -68,6 +77,7 @@ void AddControlInstructions(InstructionSet& set) {
   set["bar.sync"] = {nullptr, 1, Flow::kBlockWait};
   set["bar.warp.sync"] = {WarpBarrier, 1, Flow::kWarpWait};
   set["match.any.sync.b32"] = {MatchAny, 3, Flow::kWarpWait};
+  set["vote.sync.any.pred"] = {VoteAny, 3, Flow::kWarpWait};
   set["shfl.sync.up.b32"] = {RunShuffle<Shuffle::kUp>, 6, Flow::kWarpWait};
   set["shfl.sync.down.b32"] = {RunShuffle<Shuffle::kDown>, 6, Flow::kWarpWait};
   set["shfl.sync.bfly.b32"] = {RunShuffle<Shuffle::kButterfly>, 6, Flow::kWarpWait};

@@ -111,6 +111,21 @@ void AddBitInstructions(InstructionSet& set) {
   });
   set["bfind.shiftamt.u32"] =
       Lanewise([](uint32_t a) { return a == 0 ? -1 : std::countl_zero(a); });
+  // Bit n of `table` is the result where a, b and c are the binary digits of n.
+  set["lop3.b32"] = Lanewise([](uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
+    uint32_t result = 0;
+    for (int n = 0; n < 8; ++n) {
+      const uint32_t where =
+          ((n & 4) != 0 ? a : ~a) & ((n & 2) != 0 ? b : ~b) & ((n & 1) != 0 ? c : ~c);
+      result |= where & (0U - (table >> n & 1));
+    }
+    return result;
+  });
+  set["bfi.b32"] = Lanewise([](uint32_t a, uint32_t base, uint32_t first, uint32_t length) {
+    const uint32_t shift = std::min(first % 256, 32U);
+    const uint64_t field = ((uint64_t{1} << std::min(length % 256, 32U)) - 1) << shift;
+    return static_cast<uint32_t>((base & ~field) | (uint64_t{a} << shift & field));
+  });
   // Each nibble of `picks` names one of the eight bytes, and with its top bit asks for the sign.
   set["prmt.b32"] = Lanewise([](uint32_t low, uint32_t high, uint32_t picks) {
     uint32_t result = 0;

@@ -83,8 +83,8 @@ void AddVector(InstructionSet& set, const std::string& type) {
   const std::string suffix = (kCount == 1 ? "." : ".v" + std::to_string(kCount) + ".") + type;
   set["ld.param" + suffix] = {Load<Space::kParameter, T, kCount>, kCount + 1};
   set["ld.global" + suffix] = {Load<Space::kGlobal, T, kCount>, kCount + 1};
-  set["st.global" + suffix] =
-      set["st.global.wb" + suffix] = {Store<Space::kGlobal, T, kCount>, kCount + 1};
+  set["st.global" + suffix] = set["st.global.wb" + suffix] =
+      set["st.global.cs" + suffix] = {Store<Space::kGlobal, T, kCount>, kCount + 1};
   // Races are tracked by the word.
   if constexpr (kCount * sizeof(T) >= 4) {
     set["ld.shared" + suffix] = {Load<Space::kShared, T, kCount>, kCount + 1};

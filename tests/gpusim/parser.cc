@@ -136,13 +136,17 @@ class KernelParser {
     instruction.flow = found->second.flow;
     if (instruction.flow == Flow::kBranch)
       branches_.emplace_back(kernel_.instructions.size(), *word++);
-    if (words.end() - word != found->second.operands) Refuse(line);
+    // A shuffle may leave out its second result, which then goes nowhere.
+    const bool drops_result = opcode.starts_with("shfl.") && line.find('|') == line.npos;
+    if (words.end() - word + (drops_result ? 1 : 0) != found->second.operands) Refuse(line);
     if (instruction.guarded && instruction.flow > Flow::kExit) Refuse(line);
     for (; word != words.end(); ++word) {
       const size_t plus = word->find('+');
       if (plus != word->npos)
         instruction.offset = static_cast<int64_t>(Number(word->substr(plus + 1)));
       instruction.operands[instruction.operand_count++] = Find(word->substr(0, plus));
+      if (drops_result && instruction.operand_count == 1)
+        instruction.operands[instruction.operand_count++] = NewOperand(false);
     }
     return instruction;
   }
@@ -210,13 +214,15 @@ std::vector<Kernel> ParsePtx(std::string_view ptx) {
   std::vector<Kernel> kernels;
   ModuleVariables variables;
   std::optional<KernelParser> kernel;
+  int depth = 0;  // Inline assembly may open a scope within a kernel's.
   for (size_t begin = 0, end = 0; begin < ptx.size(); begin = end + 1) {
     end = std::min(ptx.find('\n', begin), ptx.size());
     std::string_view line = ptx.substr(begin, end - begin);
     line = line.substr(0, line.find("//"));
     const Words words = Split(line);
     try {
-      if (kernel && line == "}") {
+      depth += static_cast<int>(std::ranges::count(line, '{') - std::ranges::count(line, '}'));
+      if (kernel && line == "}" && depth == 0) {
         kernels.push_back(std::move(*kernel).Finish());
         kernel.reset();
       } else if (words.empty()) {
