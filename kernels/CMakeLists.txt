@@ -24,6 +24,7 @@ target_compile_options(lossd_reference PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${exact
 if(LOSSD_HAS_CUDA)
   add_library(lossd_cuda_kernels STATIC
     cuda/cross_entropy.cu
+    cuda/cross_entropy_long_rows.cu
     cuda/distinct_rows.cu
     cuda/elementwise_loss.cu
     cuda/exact_product.cu

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kBlockThreads, 5)
       for (const Operands& fetched : operands)
         Evaluate<Loss>(args, fetched, shared_upstream, lanes);
     }
-    const float sum = FoldByHalves<kWarp>(lanes);
+    const float sum = FoldByHalves(lanes);
     if (args.tile_sums != nullptr && Lane() == 0) args.tile_sums[tile] = sum;
   });
 }

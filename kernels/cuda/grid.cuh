@@ -1,4 +1,5 @@
-// How work is spread over a grid. Grids are capped and kernels loop, so any 64-bit count fits.
+// How work is spread over a grid. Most grids are capped and their kernels loop, so any 64-bit count
+// fits.
 
 #ifndef LOSSD_KERNELS_CUDA_GRID_CUH_
 #define LOSSD_KERNELS_CUDA_GRID_CUH_
@@ -54,6 +55,13 @@ cudaError_t Start(void (*kernel)(Parameters...), Grid grid, const LaunchContext&
 LOSSD_DEVICE int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
 LOSSD_DEVICE int WarpInBlock() { return static_cast<int>(threadIdx.x / kWarp); }
 
+// Calls body(0) to body(kCount - 1), so that arrays which it indexes stay in registers.
+template <int kCount, class Body>
+LOSSD_DEVICE void Unrolled(Body body) {
+  LOSSD_UNROLL
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
 // The loop of a kernel started with ThreadForEach.
 template <class Body>
 LOSSD_DEVICE void ThreadLoop(int64_t count, Body body) {
@@ -73,8 +81,8 @@ LOSSD_DEVICE void WarpLoop(int64_t count, Body body) {
 LOSSD_DEVICE void LowerTo(int64_t* least, int64_t value) {
   atomicMin(reinterpret_cast<long long*>(least), value);
 }
-LOSSD_DEVICE void Increment(int64_t* count) {
-  atomicAdd(reinterpret_cast<unsigned long long*>(count), 1ULL);
+LOSSD_DEVICE void Increment(int64_t* count, unsigned by = 1) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(count), by);
 }
 // NOLINTEND(google-runtime-int)
 

@@ -69,6 +69,7 @@ cudaError_t Launch(const Update& args, const LaunchContext& context);
 int64_t ScratchBytes(const Scan& args, int multiprocessors);
 int64_t ScratchBytes(const SortByRow& args, int multiprocessors);
 int64_t ScratchBytes(const DistinctRows& args, int multiprocessors);
+int64_t ScratchBytes(const CrossEntropy& args, int multiprocessors);
 int64_t ScratchBytes(const Product& args, int multiprocessors);
 int64_t ScratchBytes(const ExactProduct& args, int multiprocessors);
 template <class Args>

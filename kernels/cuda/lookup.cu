@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kBlockThreads, 8) SumSegments(const SegmentSum
   });
 }
 
-__global__ void __launch_bounds__(kBlockThreads) DotRows(const LookupDots args) {
+__global__ void __launch_bounds__(kBlockThreads, 4) DotRows(const LookupDots args) {
   const Lookup& lookup = args.lookup;
   WarpLoop(lookup.count, [&](int64_t i) {
     const int64_t row = lookup.rows[i];
@@ -143,12 +143,12 @@ __global__ void __launch_bounds__(kBlockThreads) DotRows(const LookupDots args) 
     const int64_t width = row == lookup.padding_row ? 0 : lookup.width;
     WarpPairTree tree;
     for (int64_t first = 0; first < width; first += kTile) {
-      const Tile<kWarp> tile(row * width + first, width - first);
-      TileValues values;
-      TileValues upstream;
+      const Tile<> tile(row * width + first, width - first);
+      Tile<>::Values values;
+      Tile<>::Values upstream;
       tile.Load(lookup.table, values);
       tile.MovedTo(upstream_start + first).Load(args.upstream, upstream);
-      tree.Add(tile.Sum([&](int q, int c) { return values[q][c] * upstream[q][c]; }));
+      tree.Add(tile.Sum([&](int n) { return values[n] * upstream[n]; }));
     }
     const float dot = tree.Total();
     if (Lane() == 0) Store(args.out, i, dot);

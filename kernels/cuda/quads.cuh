@@ -20,18 +20,22 @@ struct alignas(kQuad * sizeof(T)) Four {
   T values[kQuad];
 };
 
+// From an aligned address. Copying a struct would have the compiler carry the floats as integers.
+LOSSD_DEVICE Four<float> LoadFour(const float* from) {
+  const float4 quad = *reinterpret_cast<const float4*>(from);
+  return {quad.x, quad.y, quad.z, quad.w};
+}
+
 // Four positions, from `first` on, in a run of `count` elements. Those outside the run are absent.
 struct Quad {
-  LOSSD_DEVICE int Position(int c) const { return first + c + Turn(c); }
+  LOSSD_DEVICE int Position(int c) const { return first + c; }
   LOSSD_DEVICE bool Has(int c) const {
     return static_cast<unsigned>(Position(c)) < static_cast<unsigned>(count);
   }
 
-  // Stepping from a pointer, not adding to an index, keeps the compiler from holding an index for
-  // each element of a tile in registers.
   template <class T>
   LOSSD_DEVICE T* Address(T* data, int c) const {
-    return data + start + (c + Turn(c)) * stride;
+    return data + start + c * stride;
   }
 
   template <class T>
@@ -40,13 +44,10 @@ struct Quad {
            reinterpret_cast<uintptr_t>(data + start) % sizeof(Four<T>) == 0;
   }
 
-  LOSSD_DEVICE int Turn(int c) const { return first + c < 0 ? wrap : 0; }
-
   int64_t start;  // The element at position `first`.
   int first;
   int count;
   int64_t stride = 1;
-  int wrap = 0;  // Is added to negative positions.
 };
 
 // The quad at `start`, where `left` elements remain. That may be more than four, or negative.

@@ -20,110 +20,94 @@ class Row {
     }
   }
 
+  // All the terms of an element are taken together, so what they share is computed once.
   template <class... Terms>
   LOSSD_DEVICE Several<float, sizeof...(Terms)> Sums(Terms... terms) {
-    typename Shape::Tree trees[sizeof...(Terms)];
-    Pass([&](const Tile<kWarp>& tile, auto at) {
-      int n = 0;
-      (trees[n++].Add(
-           tile.Sum([&](int q, int c) { return tile[q].Has(c) ? terms(at(q, c)) : 0.0F; })),
-       ...);
+    constexpr int kTerms = sizeof...(Terms);
+    typename Shape::Tree trees[kTerms];
+    Pass([&](const Tile& tile, auto at) {
+      const auto parts = tile.template Sums<kTerms>([&](int i, Several<float, kTerms>& lane) {
+        const float values[] = {terms(at(i))...};
+        Unrolled<kTerms>([&](int n) { lane[n] += Select(tile.Has(i), values[n], 0.0F); });
+      });
+      Unrolled<kTerms>([&](int n) { trees[n].Add(parts[n]); });
     });
-    Several<float, sizeof...(Terms)> sums;
-    LOSSD_UNROLL
-    for (size_t n = 0; n < sizeof...(Terms); ++n) sums[n] = trees[n].Total();
+    Several<float, kTerms> sums;
+    Unrolled<kTerms>([&](int n) { sums[n] = trees[n].Total(); });
     Shape::Combine(sums.values, Plus());
     return sums;
   }
 
   template <class... Terms>
   LOSSD_DEVICE Several<float, sizeof...(Terms)> Maxima(Terms... terms) {
-    Several<float, sizeof...(Terms)> maxima = {(static_cast<void>(terms), -kInfinity)...};
-    Pass([&](const Tile<kWarp>& tile, auto at) {
-      tile.ForEach([&](int q, int c) {
-        int n = 0;
-        ((maxima[n] = fmaxf(maxima[n], tile[q].Has(c) ? terms(at(q, c)) : -kInfinity), ++n), ...);
+    constexpr int kTerms = sizeof...(Terms);
+    Several<float, kTerms> maxima = {(static_cast<void>(terms), -kInfinity)...};
+    Pass([&](const Tile& tile, auto at) {
+      tile.ForEach([&](int i) {
+        const float values[] = {terms(at(i))...};
+        Unrolled<kTerms>([&](int n) {
+          maxima[n] = fmaxf(maxima[n], Select(tile.Has(i), values[n], -kInfinity));
+        });
       });
     });
-    LOSSD_UNROLL
-    for (float& maximum : maxima.values) maximum = CombineThreads<kWarp>(maximum, Larger());
+    Unrolled<kTerms>([&](int n) { maxima[n] = CombineThreads<kWarp>(maxima[n], Larger()); });
     Shape::Combine(maxima.values, Larger());
     return maxima;
   }
 
-  template <class Gradients>
+  // Only the first `kOutputs` gradients are computed.
+  template <int kOutputs = kInputs, class Gradients>
   LOSSD_DEVICE void Write(Gradients gradients) {
     if (!HasGradient(operands_)) return;
-    Pass([&](const Tile<kWarp>& tile, auto at) {
-      tile.ForEach([&](int q, int c) {
-        const auto results = gradients(at(q, c));
-        ForEachInput([&](int n) { values_[n][q][c] = results[n]; });
+    Pass([&](const Tile& tile, auto at) {
+      tile.ForEach([&](int i) {
+        const auto results = gradients(at(i));
+        Unrolled<kOutputs>([&](int n) { values_[n][i] = results[n]; });
       });
-      ForEachInput([&](int n) {
-        tile.Store(operands_.gradients[n], [&](int q, int c) { return values_[n][q][c]; });
-      });
+      Unrolled<kOutputs>([&](int n) { tile.Store(operands_.gradients[n], values_[n]); });
     });
   }
 
   LOSSD_DEVICE void Clear() const {
     Shape::ForEachTile(operands_.width, width_per_warp_, [&](int64_t first) {
-      ForEachInput([&](int n) {
-        TileFrom(first, operands_.width).Store(operands_.gradients[n], [](int, int) {
-          return 0.0F;
-        });
-      });
+      Unrolled<kInputs>(
+          [&](int n) { TileFrom(first, operands_.width).Clear(operands_.gradients[n]); });
     });
   }
 
  protected:
-  // Replaces each element of a kept row's input with change(element, position).
-  template <class Change>
-  LOSSD_DEVICE void Map(int n, Change change) {
-    static_assert(Shape::kKeepsRow);
-    Shape::ForEachTile(operands_.width, width_per_warp_, [&](int64_t first) {
-      const Tile<kWarp> tile = TileFrom(first, operands_.width);
-      tile.ForEach([&](int q, int c) {
-        if (!tile[q].Has(c)) return;
-        values_[n][q][c] = change(values_[n][q][c], static_cast<int>(first) + tile[q].Position(c));
-      });
-    });
-  }
+  using Tile = typename Shape::Tile;
 
- private:
-  template <class Body>
-  static LOSSD_DEVICE void ForEachInput(Body body) {
-    LOSSD_UNROLL
-    for (int n = 0; n < kInputs; ++n) body(n);
-  }
-
-  LOSSD_DEVICE Tile<kWarp> TileFrom(int64_t first, int64_t width) const {
+  LOSSD_DEVICE Tile TileFrom(int64_t first, int64_t width) const {
     return {operands_.start + first, width - first};
   }
 
-  LOSSD_DEVICE void Read(const Tile<kWarp>& tile, int64_t first) {
-    ForEachInput([&](int n) {
+  const RowOperands operands_;
+  typename Tile::Values values_[kInputs];
+
+ private:
+  LOSSD_DEVICE void Read(const Tile& tile, int64_t first) {
+    Unrolled<kInputs>([&](int n) {
       tile.MovedTo(operands_.input_starts[n] + first).Load(operands_.inputs[n], values_[n]);
     });
   }
 
-  // Calls body(tile, at) for each of this warp's tiles, where at(q, c) gives its elements.
+  // Calls body(tile, at) for each of this warp's tiles, where at(i) gives its elements.
   template <class Body>
   LOSSD_DEVICE void Pass(Body body) {
     Shape::ForEachTile(operands_.width, width_per_warp_, [&](int64_t first) {
-      const Tile<kWarp> tile = TileFrom(first, operands_.width);
+      const Tile tile = TileFrom(first, operands_.width);
       if constexpr (!Shape::kKeepsRow) Read(tile, first);
-      body(tile, [&](int q, int c) {
+      body(tile, [&](int i) {
         Elements<float, kInputs> x;
-        x.position = SmallToFloat(static_cast<uint32_t>(first) + tile[q].Position(c));
-        ForEachInput([&](int n) { x[n] = values_[n][q][c]; });
+        x.position = SmallToFloat(static_cast<uint32_t>(first) + tile.Position(i));
+        Unrolled<kInputs>([&](int n) { x[n] = values_[n][i]; });
         return x;
       });
     });
   }
 
-  const RowOperands operands_;
   const int64_t width_per_warp_;
-  TileValues values_[kInputs];
 };
 
 }  // namespace lossd::kernels::cuda

@@ -7,6 +7,16 @@
 namespace lossd::kernels::cuda {
 namespace {
 
+// The usual triplet, without the code of the other norms.
+struct EuclideanTriplet : Triplet {
+  template <class Row>
+  static LOSSD_DEVICE float Evaluate(const RowLoss& args, Row& row, float upstream) {
+    RowLoss fixed = {.triplet = args.triplet};
+    fixed.triplet.norm = Norm::kTwo;
+    return Triplet::Evaluate(fixed, row, upstream);
+  }
+};
+
 // Rows that share a block are whole warps, and meet at no barrier, so each may go its own way.
 template <class Shape, class Formula>
 __global__ void __launch_bounds__(Shape::kMostThreads, 1)
@@ -20,21 +30,31 @@ __global__ void __launch_bounds__(Shape::kMostThreads, 1)
   }
 }
 
-template <class Shape>
+template <class Shape, class Formula>
 cudaError_t LaunchAs(const RowLoss& args, const LaunchContext& context) {
-  void (*kernel)(RowLoss, int64_t) = nullptr;
-  WithFormula(args.formula, [&](auto formula) { kernel = EvaluateRows<Shape, decltype(formula)>; });
   const RowLayout layout = Shape::Layout(args.width == 0 ? 1 : args.width);
-  return Start(kernel, {BlocksFor(args.rows, layout.threads.y, context), layout.threads}, context,
-               args, layout.width_per_warp);
+  return Start(EvaluateRows<Shape, Formula>,
+               {BlocksFor(args.rows, layout.threads.y, context), layout.threads}, context, args,
+               layout.width_per_warp);
 }
 
 }  // namespace
 
 cudaError_t Launch(const RowLoss& args, const LaunchContext& context) {
-  // Half the warps of a cross entropy, for the registers of three inputs.
-  return args.width <= ShortRows::kMostWidth ? LaunchAs<ShortRows>(args, context)
-                                             : LaunchAs<LongRows<8>>(args, context);
+  constexpr int kMostWarps = 8;  // More would not leave the registers for three inputs.
+  using Kept = ShortRows<kMostWarps>;
+  using HalfTile = ShortRows<1, kTileQuads / 2>;
+  if (args.formula == RowFormula::kTriplet && args.triplet.norm == Norm::kTwo) {
+    if (args.width <= HalfTile::kMostWidth)
+      return LaunchAs<HalfTile, EuclideanTriplet>(args, context);
+    if (args.width <= Kept::kMostWidth) return LaunchAs<Kept, EuclideanTriplet>(args, context);
+  }
+  cudaError_t code = cudaSuccess;
+  WithFormula(args.formula, [&]<class Formula>(Formula /*formula*/) {
+    code = args.width <= Kept::kMostWidth ? LaunchAs<Kept, Formula>(args, context)
+                                          : LaunchAs<LongRows<kMostWarps>, Formula>(args, context);
+  });
+  return code;
 }
 
 }  // namespace lossd::kernels::cuda

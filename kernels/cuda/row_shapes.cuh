@@ -3,6 +3,8 @@
 #ifndef LOSSD_KERNELS_CUDA_ROW_SHAPES_CUH_
 #define LOSSD_KERNELS_CUDA_ROW_SHAPES_CUH_
 
+#include <algorithm>
+
 #include "kernels/cuda/tile.cuh"
 
 namespace lossd::kernels::cuda {
@@ -22,48 +24,31 @@ class OneSum {
   float total_ = 0.0F;
 };
 
-// Four threads for a row. A warp has eight rows, so its reads adjoin also where the classes lie far
-// apart, as an image's do.
-struct NarrowRows {
-  static constexpr int kThreads = 4;  // Of a tile.
-  static constexpr int kMostThreads = kBlockThreads;
-  static constexpr int kMostWidth = Tile<kThreads>::kLength;
-  static constexpr bool kKeepsRow = true;
-
-  static RowLayout Layout(int64_t /*width*/) { return {{kThreads, kMostThreads / kThreads}}; }
-
-  // Calls body(first element) for each of this thread's tiles.
-  template <class Body>
-  static LOSSD_DEVICE void ForEachTile(int64_t /*width*/, int64_t /*width_per_warp*/, Body body) {
-    body(0);
-  }
-
-  // Turns each warp's values into the whole row's.
-  template <int kCount, class Operation>
-  static LOSSD_DEVICE void Combine(float (& /*values*/)[kCount], Operation /*operation*/) {}
-};
-
 // A warp for each tile of a row. Rows of one tile share a block, and need no barrier.
+template <int kMostWarps, int kQuads = kTileQuads>
 struct ShortRows {
+  static_assert(kQuads == kTileQuads || kMostWarps == 1);
+  using Tile = cuda::Tile<kQuads>;
   using Tree = OneSum;
-  static constexpr int kThreads = kWarp;
-  static constexpr int kMostThreads = 256;
-  static constexpr int kMostWidth = kMostThreads / kWarp * kTile;
+  static constexpr int kMostThreads = std::max(kMostWarps * kWarp, kBlockThreads);
+  static constexpr int kMostWidth = kMostWarps * Tile::kLength;
   static constexpr bool kKeepsRow = true;
 
   static RowLayout Layout(int64_t width) {
     const unsigned warps = CeilDiv(width, kTile);
-    return {{warps * kWarp, warps == 1 ? kMostThreads / kWarp : 1U}};
+    return {{warps * kWarp, warps == 1 ? kBlockWarps : 1U}};
   }
 
+  // Calls body(first element) for each of this thread's tiles.
   template <class Body>
   static LOSSD_DEVICE void ForEachTile(int64_t /*width*/, int64_t /*width_per_warp*/, Body body) {
-    body(WarpInBlock() * kTile);
+    body(kMostWarps == 1 ? 0 : WarpInBlock() * kTile);
   }
 
+  // Turns each warp's values into the whole row's.
   template <int kCount, class Operation>
   static LOSSD_DEVICE void Combine(float (&values)[kCount], Operation operation) {
-    if (blockDim.x > kWarp) CombineWarps(values, operation);
+    if (kMostWarps > 1 && blockDim.x > kWarp) CombineWarps<kMostWarps>(values, operation);
   }
 };
 
@@ -71,8 +56,8 @@ struct ShortRows {
 // the later ones can find the row in the L2 cache.
 template <int kMostWarps>
 struct LongRows {
+  using Tile = cuda::Tile<>;
   using Tree = WarpPairTree;
-  static constexpr int kThreads = kWarp;
   static constexpr int kMostThreads = kMostWarps * kWarp;
   static constexpr bool kKeepsRow = false;
 
@@ -90,7 +75,7 @@ struct LongRows {
 
   template <int kCount, class Operation>
   static LOSSD_DEVICE void Combine(float (&values)[kCount], Operation operation) {
-    CombineWarps(values, operation);
+    CombineWarps<kMostWarps>(values, operation);
   }
 };
 

@@ -5,18 +5,28 @@
 #ifndef LOSSD_KERNELS_CUDA_ROW_SUM_CUH_
 #define LOSSD_KERNELS_CUDA_ROW_SUM_CUH_
 
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/quads.cuh"
 
 namespace lossd::kernels::cuda {
 
-// The end of a tile's fold by halves: across `kThreads` adjacent threads, then within each.
-template <int kThreads>
-LOSSD_DEVICE float FoldByHalves(Four<float> lanes) {
-  LOSSD_UNROLL
-  for (int half = kThreads / 2; half > 0; half /= 2) {
-    ForEachOfFour([&](int c) { lanes[c] += __shfl_xor_sync(kWholeWarp, lanes[c], half); });
-  }
-  return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
+// Of two threads that are `kDistance` apart, the lower gets the sum of their `first`, and the upper
+// that of their `second`.
+template <int kDistance>
+LOSSD_DEVICE float ShareOut(float first, float second) {
+  const bool is_upper = (threadIdx.x & kDistance) != 0;
+  return (is_upper ? second : first) + Exchange<kDistance>(is_upper ? first : second);
+}
+
+// A tile's fold by halves: across the warp, and then over each thread's four lanes. The first two
+// steps leave each thread one of the four to carry on, which saves most of the shuffles.
+LOSSD_DEVICE float FoldByHalves(const Four<float>& lanes) {
+  float sum = ShareOut<8>(ShareOut<16>(lanes[0], lanes[2]), ShareOut<16>(lanes[1], lanes[3]));
+  sum += Exchange<4>(sum);
+  sum += Exchange<2>(sum);
+  sum += Exchange<1>(sum);
+  sum += Exchange<16>(sum);
+  return sum + Exchange<8>(sum);
 }
 
 struct Plus {
@@ -33,26 +43,27 @@ struct Larger {
 // A tree of adjacent pairs over `kThreads` adjacent threads.
 template <int kThreads, class Combine>
 LOSSD_DEVICE float CombineThreads(float value, Combine combine) {
-  LOSSD_UNROLL
-  for (int distance = 1; distance < kThreads; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  if constexpr (kThreads > 1) {
+    value = CombineThreads<kThreads / 2>(value, combine);
+    value = combine(value, Exchange<kThreads / 2>(value));
   }
   return value;
 }
 
 // For each of `values`, a tree of adjacent pairs over the warps of a block that has no y.
-template <int kCount, class Combine>
+template <int kMostWarps, int kCount, class Combine>
 LOSSD_DEVICE void CombineWarps(float (&values)[kCount], Combine combine) {
-  __shared__ float parts[kCount][kWarp];
+  __shared__ float parts[kCount][kMostWarps];
   LOSSD_UNROLL
   for (int i = 0; i < kCount; ++i) {
     if (Lane() == 0) parts[i][WarpInBlock()] = values[i];
   }
   __syncthreads();
-  const bool has_part = Lane() < static_cast<int>(blockDim.x / kWarp);
+  const unsigned warp = threadIdx.x % kMostWarps;
+  const bool has_part = warp < blockDim.x / kWarp;
   LOSSD_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    values[i] = CombineThreads<kWarp>(has_part ? parts[i][Lane()] : Combine::kNeutral, combine);
+    values[i] = CombineThreads<kMostWarps>(has_part ? parts[i][warp] : Combine::kNeutral, combine);
   }
   __syncthreads();  // The next call writes `parts` again.
 }

@@ -16,11 +16,11 @@ __global__ void __launch_bounds__(kBlockThreads) WeighTargets(const TargetWeight
 
 __global__ void __launch_bounds__(kBlockThreads) SumEachTile(const SumTiles args) {
   WarpLoop(CeilDiv(args.count, kTile), [&](int64_t index) {
-    const Tile<kWarp> tile(index * kTile, args.count - index * kTile);
-    TileValues values;
+    const Tile<> tile(index * kTile, args.count - index * kTile);
+    Tile<>::Values values;
     tile.Load(args.in, values);
-    const float sum = tile.Sum(
-        [&](int q, int c) { return args.squares ? values[q][c] * values[q][c] : values[q][c]; });
+    const float sum =
+        tile.Sum([&](int i) { return args.squares ? values[i] * values[i] : values[i]; });
     if (Lane() == 0) args.tile_sums[index] = sum;
   });
 }
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kTreeWarps* kWarp) SumTileSums(const SumTree a
     tree.Add(CombineThreads<kWarp>(i < end ? args.tile_sums[i] : 0.0F, Plus()));
   }
   float total[] = {tree.Total()};
-  CombineWarps(total, Plus());
+  CombineWarps<kTreeWarps>(total, Plus());
   if (threadIdx.x == 0) *args.out = Canonical(total[0]);
 }
 

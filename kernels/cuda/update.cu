@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kBlockThreads) AddMeanSquares(const Update arg
           if (quad.Has(c)) lanes[c] += descent * descent;
         });
       }
-      tree.Add(FoldByHalves<kWarp>(lanes));
+      tree.Add(FoldByHalves(lanes));
     }
     const float squares = tree.Total();
     if (Lane() == 0) args.second[row] = AddMeanSquare(args.second[row], squares, args.width);

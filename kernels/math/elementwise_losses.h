@@ -53,9 +53,14 @@ struct KlDiv {
 struct KlDivLogTarget : TakesAnyTarget {
   template <class V>
   static LOSSD_INLINE LossTerms<V> Evaluate(V input, V target, V upstream, V /*parameter*/) {
+    return WithProbability(input, target, Exp(target), upstream);
+  }
+
+  // For a caller that has Exp(target) already.
+  template <class V>
+  static LOSSD_INLINE LossTerms<V> WithProbability(V input, V target, V probability, V upstream) {
     const V zero = 0.0F;
     const V gap = Select(Both(target == V(-kInfinity), IsNumber(input)), zero, target - input);
-    const V probability = Exp(target);
     // A finite target has mass even where Exp flushes it, so an infinite gap stays infinite.
     const V mass = Select(gap * zero == zero, probability, V(1.0F));
     return {mass * gap, zero - probability * upstream, mass * (gap + V(1.0F)) * upstream};

@@ -15,11 +15,18 @@ inline constexpr float kLn2Low = -2.12194440e-4F;
 inline constexpr float kExpLowest = -87.0F;
 inline constexpr float kExpHighest = 88.7228317F;  // The last float with a finite exp.
 
-// Within 1 ulp from kExpLowest up, and +0 below.
+// Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+inline constexpr float kRounder = 12582912.0F;
+
+// exp(x) = fraction * 2^n.
 template <class V>
-LOSSD_INLINE V Exp(V x) {
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-  const V rounder = 12582912.0F;
+struct ExpFactors {
+  V fraction;
+  V shifted;  // n + rounder.
+};
+
+template <class V>
+LOSSD_INLINE ExpFactors<V> FactorExp(V x, V rounder) {
   const V shifted = Fma(x, V(1.44269502F), rounder);
   const V n = shifted - rounder;
   const V r = Fma(n, V(-kLn2Low), Fma(n, V(-kLn2High), x));
@@ -29,8 +36,14 @@ LOSSD_INLINE V Exp(V x) {
   p = Fma(p, r, V(0.166665211F));
   p = Fma(p, r, V(0.49999994F));
   p = Fma(p, r, V(1.0F));
-  p = Fma(p, r, V(1.0F));
-  const V scaled = FromBits(ToBits(p) + (ToBits(shifted) << 23));
+  return {Fma(p, r, V(1.0F)), shifted};
+}
+
+// Within 1 ulp from kExpLowest up, and +0 below.
+template <class V>
+LOSSD_INLINE V Exp(V x) {
+  const ExpFactors<V> factors = FactorExp(x, V(kRounder));
+  const V scaled = FromBits(ToBits(factors.fraction) + (ToBits(factors.shifted) << 23));
   const V flushed = Select(x < V(kExpLowest), V(0.0F), scaled);
   return Select(x <= V(kExpHighest), flushed, x + V(kInfinity));  // The sum keeps a NaN.
 }

@@ -41,6 +41,40 @@ void Softmaxes(Case& c) { RunSoftmax(c, c.Size(kMost)); }
 
 void SoftmaxesOfOneBlock(Case& c) { RunSoftmax(c, c.OneIn(8) ? kBlock : c.Size(kBlock)); }
 
+// The lengths at which a GPU shares a row out differently.
+int64_t ClassesAtAnEdge(Case& c) {
+  return c.OneOf({8, 21, 32, 48, 64, 96, 150, 255, 256, 257, 1022, 1027, 5121, 16'384, 16'385,
+                  21'503, 32'770});
+}
+
+void SoftmaxesAtEdges(Case& c) { RunSoftmax(c, ClassesAtAnEdge(c)); }
+
+// Each target is a maximum, and most have an equal one before or after them.
+void TiedSoftmaxes(Case& c) {
+  constexpr int64_t kRows = 9;
+  const int64_t classes = ClassesAtAnEdge(c);
+  const std::vector<int64_t> targets = c.ValuesBelow(classes, kRows);
+  std::vector<float> logits(kRows * classes, -1.0F);
+  int64_t firsts = 0;
+  for (int64_t row = 0; row < kRows; ++row) {
+    const int64_t distance =
+        c.OneOf<int64_t>({0, 1, -1, -3, -200, -kTile, kTile, -kBlock, -5 * kBlock});
+    const int64_t other = std::clamp<int64_t>(targets[row] + distance, 0, classes - 1);
+    logits[row * classes + targets[row]] = logits[row * classes + other] = 2.0F;
+    if (other >= targets[row]) ++firsts;
+  }
+  const CrossEntropy args = {.logits = {c.Copy(logits)},
+                             .outer = kRows,
+                             .classes = classes,
+                             .targets = c.Int64s(targets),
+                             .ignore_index = kIgnored,
+                             .smoothing = c.OneOf({0.0F, 0.1F}),
+                             .losses = c.Space<float>(kRows),
+                             .correct = c.Int64s({0})};
+  c.Run(args);
+  c.Expect(c.Read(args.correct, 1)[0] == firsts, "only a first maximum is correct");
+}
+
 // Blocks lie at different heights, and some are all -inf, with or without mass.
 void RunUnevenSoftmax(Case& c, int64_t classes, int64_t rows) {
   const int64_t count = classes * rows;
@@ -81,7 +115,7 @@ void UnevenSoftmaxes(Case& c) {
   RunUnevenSoftmax(c, classes, c.OneOf({1, 1, 3}));
 }
 
-// As many blocks as a GPU's threads hold the maxima of, and one more.
+// As many blocks as a GPU's shared memory holds the sums of, and one more.
 void SoftmaxesOfManyBlocks(Case& c) { RunUnevenSoftmax(c, 512 * kBlock + c.OneOf({0, 5, 5}), 1); }
 
 // Ignored rows are not read, so only the last one needs memory.
@@ -213,6 +247,8 @@ std::vector<Suite> LossSuites() {
   return {
       {"softmaxes", Softmaxes, 600, 0xe31511ef839d5386},
       {"softmaxes_of_one_block", SoftmaxesOfOneBlock, 300, 0x792cb41ee5570b72},
+      {"softmaxes_at_edges", SoftmaxesAtEdges, 150, 0x3675e961156f65ba},
+      {"tied_softmaxes", TiedSoftmaxes, 60, 0xe0ef188bf8e83c6a},
       {"uneven_softmaxes", UnevenSoftmaxes, 60, 0x13fd9377d30a96c8},
       {"softmaxes_of_many_blocks", SoftmaxesOfManyBlocks, 8, 0xe0bf75c859110950},
       {"softmaxes_past_32_bits", SoftmaxesPast32Bits, 3, 0x72003a4136ba8bb7},
