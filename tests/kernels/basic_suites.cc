@@ -107,6 +107,14 @@ void Sorts(Case& c) {
   Sorted(c, c.Int64s(c.ValuesBelow(row_count, count)), count, row_count);
 }
 
+// Some rows are too long to share 64 bits with a position, and some counts take a GPU's warp
+// several turns to sum.
+void WideSorts(Case& c) {
+  const int64_t count = c.OneOf({300, 4096, 4097, 530'000});
+  const int64_t row_count = int64_t{1} << (count > kMost ? 9 : c.OneOf({51, 52, 62}));
+  Sorted(c, c.Int64s(c.ValuesBelow(row_count, count)), count, row_count);
+}
+
 void Sums(Case& c) {
   const int64_t count = c.Size(kMost);
   const int64_t tiles = CeilDiv(count, kTile);
@@ -162,6 +170,13 @@ void LargeProducts(Case& c) {
   const int64_t rows = c.OneOf({33, 65, 128, 131});
   const int64_t columns = c.OneOf({66, 256, 260});
   RunProduct(c, rows, columns, c.OneOf({17, 1024, 1025, 2064}));
+}
+
+// Of whole quads, which a GPU fetches without tests of their edges.
+void AlignedProducts(Case& c) {
+  const int64_t rows = c.OneOf({4, 68, 132});
+  const int64_t columns = c.OneOf({36, 128});
+  RunProduct(c, rows, columns, c.OneOf({4, 20, 64, 1028}));
 }
 
 // A table that may lie far into a larger one.
@@ -236,10 +251,12 @@ std::vector<Suite> BasicSuites() {
       {"failed_checks", FailedChecks, 90, 0x80d4511b62adcf58},
       {"scans", Scans, 150, 0xe8bcc497bd71beb8},
       {"sorts", Sorts, 90, 0xb0e8ceeeee6c713a},
+      {"wide_sorts", WideSorts, 12, 0xe3789a741feca42c},
       {"sums", Sums, 90, 0x980aa60b7d1e5484},
       {"long_trees", LongTrees, 90, 0x23928d88f56bec52},
       {"products", Products, 240, 0x412f2fadeb4f40f4},
       {"large_products", LargeProducts, 45, 0xcf83133d0a527d0a},
+      {"aligned_products", AlignedProducts, 80, 0x1b51a8c1418043ac},
       {"gathers", Gathers, 180, 0x13bd1077adf4fdb0},
       {"bags", Bags, 300, 0x0441db9ed4f6eb91},
   };
