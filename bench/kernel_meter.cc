@@ -1,6 +1,6 @@
 // Prints a table of the CUDA kernels. On hardware it gives their speed, beside a copy's. On the
-// simulator, whose speed means nothing, it gives the bytes that they move, and fails if those pass
-// a promised bound.
+// simulator, whose speed means nothing, it counts their bytes, instructions and launches, and fails
+// if one passes its bound.
 
 #include <algorithm>
 #include <chrono>
@@ -13,10 +13,18 @@
 namespace lossd::kernels {
 namespace {
 
+// Prints a bound as a cell, and returns whether it holds. A bound of 0 is none.
+bool PrintBound(double bound, bool holds) {
+  if (bound > 0) std::printf(" %g%s", bound, holds ? "" : ", missed");
+  std::printf(" |");
+  return bound == 0 || holds;
+}
+
 bool CountTraffic(GpuBackend& gpu, const gpusim::Control& simulator) {
   constexpr int64_t kElements = 1 << 20;
   constexpr double kMostWaste = 1.35;  // A tensor that is moved element by element exceeds it.
-  std::puts("| Work | Bytes | In sectors | Bound |\n| --- | ---: | ---: | ---: |");
+  std::puts("| Work | Bytes | In sectors | Bound | Instructions | Bound | Launches | Bound |");
+  std::puts("| --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |");
   gpu.Pretend(132);  // As many multiprocessors as an H100 has.
   bool within = true;
   for (const KernelWorkload& workload : KernelWorkloads()) {
@@ -26,21 +34,23 @@ bool CountTraffic(GpuBackend& gpu, const gpusim::Control& simulator) {
     gpu.Run(work.kernel);
     gpu.Clear();
     const gpusim::Traffic traffic = simulator.take_traffic();
-    const auto times_least = [&](int64_t bytes) {
-      return static_cast<double>(bytes) / static_cast<double>(work.least_bytes);
+    const auto over = [](int64_t count, int64_t unit) {
+      return static_cast<double>(count) / static_cast<double>(unit);
     };
-    const double ratio = times_least(traffic.bytes);
-    std::printf("| %s | %.2f | %.2f |", workload.name.c_str(), ratio,
-                times_least(traffic.sector_bytes));
-    if (workload.most_traffic > 0) {
-      // Far below the least, the count or the least would be wrong.
-      const bool holds =
-          ratio > 0.99 && ratio <= workload.most_traffic &&
-          (!workload.coalesced || times_least(traffic.sector_bytes) < kMostWaste * ratio);
-      std::printf(" %.1f%s", workload.most_traffic, holds ? "" : ", missed");
-      within = within && holds;
-    }
-    std::puts(" |");
+    const double bytes = over(traffic.bytes, work.least_bytes);
+    const double sectors = over(traffic.sector_bytes, work.least_bytes);
+    const double instructions = over(traffic.instructions, work.elements);
+    const auto launches = static_cast<int>(traffic.launches);
+    const Bounds& most = workload.bounds;
+    std::printf("| %s | %.2f | %.2f |", workload.name.c_str(), bytes, sectors);
+    // Far below the least, the count or the least would be wrong.
+    within &= PrintBound(most.traffic, bytes > 0.99 && bytes <= most.traffic &&
+                                           (!workload.coalesced || sectors < kMostWaste * bytes));
+    std::printf(" %.*f |", instructions < 10 ? 2 : 1, instructions);
+    within &= PrintBound(most.instructions, instructions > 0 && instructions <= most.instructions);
+    std::printf(" %d |", launches);
+    within &= PrintBound(most.launches, launches <= most.launches);
+    std::puts("");
   }
   return within;
 }

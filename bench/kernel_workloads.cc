@@ -9,7 +9,7 @@ namespace lossd::kernels {
 namespace {
 
 constexpr double kOnePass = 1.1;
-constexpr double kThreePasses = 2.1;
+constexpr double kReadOnce = 1.02;  // Of long rows, beside which all else is small.
 
 // Makes a kernel's tensors, and adds up their bytes.
 class Tensors {
@@ -18,6 +18,7 @@ class Tensors {
 
   FloatsOut Out(int64_t count, DType type = DType::kFloat32) {
     bytes += count * ElementSize(type);
+    largest = std::max(largest, count);
     return {gpu_.Allocate(count * ElementSize(type)), type};
   }
 
@@ -31,6 +32,7 @@ class Tensors {
 
   int64_t* Int64s(const std::vector<int64_t>& values) {
     bytes += std::ssize(values) * int64_t{sizeof(int64_t)};
+    largest = std::max<int64_t>(largest, std::ssize(values));
     return reinterpret_cast<int64_t*>(gpu_.Place(std::as_bytes(std::span(values))));
   }
 
@@ -59,6 +61,7 @@ class Tensors {
   }
 
   int64_t bytes = 0;
+  int64_t largest = 0;   // In elements.
   int64_t distinct = 0;  // Of the last random indices.
 
  private:
@@ -66,15 +69,16 @@ class Tensors {
 };
 
 template <class Make>
-KernelWorkload Work(std::string name, double most_traffic, Make make) {
+KernelWorkload Work(std::string name, Bounds bounds, Make make) {
   const auto prepare = [=](GpuBackend& gpu, int64_t elements) {
     Tensors tensors(gpu);
     const Kernel kernel = make(tensors, gpu, elements);
     const auto* const product = std::get_if<Product>(&kernel);
-    return Prepared{kernel, tensors.bytes,
-                    product == nullptr ? 0 : 2 * product->rows * product->columns * product->depth};
+    if (product == nullptr) return Prepared{kernel, tensors.bytes, tensors.largest};
+    const int64_t multiply_adds = product->rows * product->columns * product->depth;
+    return Prepared{kernel, tensors.bytes, multiply_adds, 2 * multiply_adds};
   };
-  return {std::move(name), prepare, most_traffic};
+  return {std::move(name), prepare, bounds};
 }
 
 KernelWorkload Scattered(KernelWorkload workload) {
@@ -92,30 +96,29 @@ struct Softmax {
   bool weights = false;
 };
 
-KernelWorkload Work(const std::string& name, double most_traffic, Softmax shape) {
-  return Work(
-      "Cross entropy, " + name, most_traffic, [=](Tensors& t, GpuBackend&, int64_t elements) {
-        const int64_t outer = CeilDiv(elements, shape.classes * shape.inner);
-        const int64_t rows = outer * shape.inner;
-        const int64_t count = rows * shape.classes;
-        return CrossEntropy{.logits = t.In(count, shape.type),
-                            .outer = outer,
-                            .classes = shape.classes,
-                            .inner = shape.inner,
-                            .targets = shape.probabilities ? nullptr : t.Below(shape.classes, rows),
-                            .probabilities = shape.probabilities ? t.In(count) : FloatsIn{},
-                            .class_weights = shape.weights ? t.In(shape.classes) : FloatsIn{},
-                            .ignore_index = -100,
-                            .smoothing = shape.smoothing,
-                            .upstream = {t.In(1)},
-                            .losses = t.Floats(rows),
-                            .correct = shape.probabilities ? nullptr : t.Steps(1),
-                            .grad_logits = shape.gradient ? t.Out(count, shape.type) : FloatsOut{}};
-      });
+KernelWorkload Work(const std::string& name, Bounds bounds, Softmax shape) {
+  return Work("Cross entropy, " + name, bounds, [=](Tensors& t, GpuBackend&, int64_t elements) {
+    const int64_t outer = CeilDiv(elements, shape.classes * shape.inner);
+    const int64_t rows = outer * shape.inner;
+    const int64_t count = rows * shape.classes;
+    return CrossEntropy{.logits = t.In(count, shape.type),
+                        .outer = outer,
+                        .classes = shape.classes,
+                        .inner = shape.inner,
+                        .targets = shape.probabilities ? nullptr : t.Below(shape.classes, rows),
+                        .probabilities = shape.probabilities ? t.In(count) : FloatsIn{},
+                        .class_weights = shape.weights ? t.In(shape.classes) : FloatsIn{},
+                        .ignore_index = -100,
+                        .smoothing = shape.smoothing,
+                        .upstream = {t.In(1)},
+                        .losses = t.Floats(rows),
+                        .correct = shape.probabilities ? nullptr : t.Steps(1),
+                        .grad_logits = shape.gradient ? t.Out(count, shape.type) : FloatsOut{}};
+  });
 }
 
 KernelWorkload Elementwise(const std::string& name, Formula formula, DType type) {
-  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t count) {
+  return Work(name, {kOnePass}, [=](Tensors& t, GpuBackend&, int64_t count) {
     return ElementwiseLoss{.formula = formula,
                            .input = t.In(count, type),
                            .target = t.In(count, type),
@@ -127,8 +130,8 @@ KernelWorkload Elementwise(const std::string& name, Formula formula, DType type)
   });
 }
 
-KernelWorkload Triplets(const std::string& name, int64_t width) {
-  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) {
+KernelWorkload Triplets(const std::string& name, Bounds bounds, int64_t width) {
+  return Work(name, bounds, [=](Tensors& t, GpuBackend&, int64_t elements) {
     const int64_t rows = elements / width;
     return RowLoss{.formula = RowFormula::kTriplet,
                    .inputs = {t.In(rows * width), t.In(rows * width), t.In(rows * width)},
@@ -142,8 +145,9 @@ KernelWorkload Triplets(const std::string& name, int64_t width) {
 
 enum class HeadStep : uint8_t { kSummarize, kGradient };
 
-KernelWorkload OverBlock(const std::string& name, HeadFormula formula, HeadStep step) {
-  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) -> Kernel {
+KernelWorkload OverBlock(const std::string& name, Bounds bounds, HeadFormula formula, HeadStep step,
+                         bool deferred = false) {
+  return Work(name, bounds, [=](Tensors& t, GpuBackend&, int64_t elements) -> Kernel {
     const int64_t rows = elements / kBlock;
     const bool has_teacher = formula == HeadFormula::kKlDiv;
     const HeadLoss loss = {.formula = formula,
@@ -153,28 +157,32 @@ KernelWorkload OverBlock(const std::string& name, HeadFormula formula, HeadStep 
                            .ignore_index = -100};
     float* const student = t.Floats(elements);
     float* const teacher = has_teacher ? t.Floats(elements) : nullptr;
+    const DeferredSteps steps =
+        deferred ? DeferredSteps{t.Floats(rows), t.Floats(kBlock), t.In(kBlock)} : DeferredSteps{};
     if (step == HeadStep::kSummarize) {
       return SummarizeBlock{.loss = loss,
                             .logits = {student, teacher},
-                            .summaries = t.Floats(rows * SummaryFloats(formula))};
+                            .summaries = t.Floats(rows * SummaryFloats(formula)),
+                            .steps = {steps}};
     }
     t.bytes += elements * int64_t{sizeof(float)};  // The gradient replaces the logits.
     return BlockGradient{.loss = loss,
                          .logits = {student, teacher},
                          .wanted = {true},
                          .normalizers = t.Floats(rows * NormalizerFloats(formula)),
-                         .upstream = {t.In(1)}};
+                         .upstream = {t.In(1)},
+                         .steps = {steps}};
   });
 }
 
 KernelWorkload Gathering(const std::string& name, int64_t width) {
-  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) {
+  return Work(name, {kOnePass}, [=](Tensors& t, GpuBackend&, int64_t elements) {
     return Gather{t.Rows(elements / width, width), t.Out(elements / width * width)};
   });
 }
 
-KernelWorkload Multiplying(const std::string& name, int64_t rows, int64_t depth) {
-  return Work(name, 0, [=](Tensors& t, GpuBackend&, int64_t elements) {
+KernelWorkload Multiplying(const std::string& name, Bounds bounds, int64_t rows, int64_t depth) {
+  return Work(name, bounds, [=](Tensors& t, GpuBackend&, int64_t elements) {
     const int64_t columns = CeilDiv(elements / 4, depth);
     return Product{{t.In(rows * depth), depth, 1},
                    {t.In(columns * depth), 1, depth},
@@ -190,8 +198,8 @@ KernelWorkload Multiplying(const std::string& name, int64_t rows, int64_t depth)
 constexpr int64_t kWidth = 128;
 constexpr int64_t kBagLength = 16;
 
-KernelWorkload Bagging(const std::string& name, int64_t width) {
-  return Work(name, kOnePass, [=](Tensors& t, GpuBackend&, int64_t elements) {
+KernelWorkload Bagging(const std::string& name, Bounds bounds, int64_t width) {
+  return Work(name, bounds, [=](Tensors& t, GpuBackend&, int64_t elements) {
     const int64_t bags = elements / width / kBagLength;
     return Bag{.lookup = t.Rows(bags * kBagLength, width),
                .bags = bags,
@@ -200,8 +208,8 @@ KernelWorkload Bagging(const std::string& name, int64_t width) {
   });
 }
 
-KernelWorkload TableGradient(const std::string& name, double most_traffic, int64_t width) {
-  return Work(name, most_traffic, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
+KernelWorkload TableGradient(const std::string& name, Bounds bounds, int64_t width) {
+  return Work(name, bounds, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
     const int64_t count = elements / width;
     const Lookup lookup = {{}, width, t.Below(count, count), count};
     const SortByRow sort = {lookup.rows, count, count, t.Steps(count), Tensors(gpu).Steps(count)};
@@ -219,12 +227,12 @@ std::vector<KernelWorkload> Lookups() {
       Gathering("Gather, 16 wide", 16),
       Gathering("Gather, 128 wide", kWidth),
       Scattered(Gathering("Gather, 50,257 wide", 50'257)),
-      Scattered(Bagging("Bags of 16, 16 wide", 16)),
-      Bagging("Bags of 16, 128 wide", kWidth),
-      TableGradient("Table gradient, 16 wide", 0, 16),
-      TableGradient("Table gradient, 128 wide", kOnePass, kWidth),
+      Scattered(Bagging("Bags of 16, 16 wide", {kOnePass}, 16)),
+      Bagging("Bags of 16, 128 wide", {kOnePass}, kWidth),
+      TableGradient("Table gradient, 16 wide", {}, 16),
+      TableGradient("Table gradient, 128 wide", {kOnePass}, kWidth),
       // The upstream row is looked up too, through the position's bag.
-      Work("Sample weights' gradient, 128 wide", kOnePass,
+      Work("Sample weights' gradient, 128 wide", {kOnePass, 82},
            [](Tensors& t, GpuBackend&, int64_t elements) {
              const int64_t count = elements / kWidth;
              return LookupDots{t.Rows(count, kWidth), t.Steps(count, 1, kBagLength), t.In(elements),
@@ -234,9 +242,8 @@ std::vector<KernelWorkload> Lookups() {
 }
 
 // Each array but the gradient is read and written. With `every` above 1, one row in that many is.
-KernelWorkload Updating(const std::string& name, double most_traffic, UpdateRule rule,
-                        int64_t every) {
-  return Work(name, most_traffic, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
+KernelWorkload Updating(const std::string& name, Bounds bounds, UpdateRule rule, int64_t every) {
+  return Work(name, bounds, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
     const int64_t count = elements / kWidth / every;
     const auto state = [&](int64_t width) {
       t.bytes += 2 * count * width * int64_t{sizeof(float)};
@@ -256,16 +263,17 @@ KernelWorkload Updating(const std::string& name, double most_traffic, UpdateRule
 
 std::vector<KernelWorkload> Training() {
   return {
-      Updating("AdamW", kOnePass, UpdateRule::kAdamW, 1),
-      Updating("Adagrad, every fourth row", kOnePass, UpdateRule::kAdagrad, 4),
-      Updating("Row-wise Adagrad, every fourth row", 0, UpdateRule::kRowwiseAdagrad, 4),
-      Work("Sum of gradients", kOnePass,
+      Updating("AdamW", {kOnePass}, UpdateRule::kAdamW, 1),
+      Updating("Adagrad, every fourth row", {kOnePass}, UpdateRule::kAdagrad, 4),
+      Updating("Row-wise Adagrad, every fourth row", {.launches = 2}, UpdateRule::kRowwiseAdagrad,
+               4),
+      Work("Sum of gradients", {kOnePass},
            [](Tensors& t, GpuBackend&, int64_t elements) {
              t.bytes += elements * int64_t{sizeof(float)};
              return AddRows{t.Floats(elements), nullptr, elements / kWidth, kWidth,
                             t.Floats(elements)};
            }),
-      Work("Distinct rows", 0,
+      Work("Distinct rows", {.launches = 5},
            [](Tensors& t, GpuBackend&, int64_t elements) {
              const int64_t n = elements / 16;
              return DistinctRows{
@@ -275,8 +283,8 @@ std::vector<KernelWorkload> Training() {
 }
 
 std::vector<KernelWorkload> Helpers() {
-  const auto over = [](const char* name, int64_t divisor, auto make) {
-    return Work(name, 0, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
+  const auto over = [](const char* name, int64_t divisor, auto make, Bounds bounds = {}) {
+    return Work(name, bounds, [=](Tensors& t, GpuBackend& gpu, int64_t elements) {
       return make(t, gpu, elements / divisor);
     });
   };
@@ -298,11 +306,13 @@ std::vector<KernelWorkload> Helpers() {
       over("Scan", 16,
            [](Tensors& t, GpuBackend&, int64_t n) {
              return Scan{{t.Below(9, n)}, n, INT64_MAX, false, t.Steps(n + 1), t.Steps(1)};
-           }),
+           },
+           {.launches = 3}),
       over("Sort, 1M rows", 16,
            [](Tensors& t, GpuBackend& gpu, int64_t n) {
              return SortByRow{t.Below(1 << 20, n), n, 1 << 20, t.Steps(n), Tensors(gpu).Steps(n)};
-           }),
+           },
+           {0, 305, 9}),
       over("Target weights", 16,
            [](Tensors& t, GpuBackend&, int64_t n) {
              return TargetWeights{t.Below(9, n), n, -100, t.In(9), t.Floats(n)};
@@ -329,7 +339,8 @@ std::vector<KernelWorkload> Helpers() {
                             .width = n,
                             .pairs_of = 64,
                             .losses = t.Floats(64 * 64)};
-           }),
+           },
+           {0, 2900}),
       over("Hardest triplets of 512 rows", 1,
            [](Tensors& t, GpuBackend&, int64_t) {
              return HardestTriplets{
@@ -338,7 +349,8 @@ std::vector<KernelWorkload> Helpers() {
       over("Tile sums", 1,
            [](Tensors& t, GpuBackend&, int64_t n) {
              return SumTiles{t.In(n), n, t.Floats(n / kTile)};
-           }),
+           },
+           {0, 5.5}),
       over("Tree of sums", kTile,
            [](Tensors& t, GpuBackend&, int64_t n) { return SumTree{t.Floats(n), n, t.Floats(1)}; }),
       over("Average", 1,
@@ -359,37 +371,50 @@ std::vector<KernelWorkload> KernelWorkloads() {
       Elementwise("mse_loss", Formula::kSquaredError, DType::kFloat32),
       Elementwise("l1_loss", Formula::kAbsoluteError, DType::kFloat32),
       Elementwise("huber_loss", Formula::kHuber, DType::kFloat32),
-      Triplets("Triplets, 512 wide", 512),
-      Scattered(Work("10 classes", kOnePass, Softmax{10})),
-      Work("21 classes of an image", kOnePass, Softmax{21, 4096}),
-      Work("100 classes, probabilities", kOnePass, Softmax{.classes = 100, .probabilities = true}),
-      Scattered(Work("150 classes of an image", kOnePass, Softmax{150, 4096})),
-      Work("1,001 classes", kOnePass, Softmax{1001}),
-      Work("8,192 classes", kOnePass, Softmax{8192}),
-      Work("8,191 classes, bfloat16, no gradient", kOnePass,
+      Triplets("Triplets, 512 wide", {kOnePass, 68}, 512),
+      Work("10 classes", {kOnePass, 115}, Softmax{10}),
+      Work("21 classes of an image", {kOnePass, 74}, Softmax{21, 4096}),
+      Work("100 classes, probabilities", {kOnePass, 120},
+           Softmax{.classes = 100, .probabilities = true}),
+      Scattered(Work("150 classes of an image", {kOnePass, 73}, Softmax{150, 4096})),
+      Work("1,001 classes", {kOnePass, 44}, Softmax{1001}),
+      Work("1,001 classes, float16", {kOnePass, 52}, Softmax{1001, 1, DType::kFloat16}),
+      Work("8,192 classes", {kOnePass, 31}, Softmax{8192}),
+      Work("8,191 classes, bfloat16, no gradient", {kOnePass, 26},
            Softmax{8191, 1, DType::kBfloat16, false}),
-      Work("8,192 classes, smoothing and weights", kOnePass,
+      Work("8,192 classes, smoothing and weights", {kOnePass, 66},
            Softmax{.classes = 8192, .smoothing = 0.1F, .weights = true}),
-      Work("50,257 classes", kThreePasses, Softmax{50'257}),
-      Work("50,257 classes, bfloat16", kThreePasses, Softmax{50'257, 1, DType::kBfloat16}),
-      Work("50,257 classes, probabilities", kThreePasses,
+      Work("50,257 classes", {1.25, 36}, Softmax{50'257}),
+      Work("50,257 classes, bfloat16", {1.25, 40}, Softmax{50'257, 1, DType::kBfloat16}),
+      Work("50,257 classes, no gradient", {kReadOnce, 24},
+           Softmax{.classes = 50'257, .gradient = false}),
+      Work("50,257 classes, probabilities", {1.6, 65},
            Softmax{.classes = 50'257, .probabilities = true}),
-      Work("50,257 classes, smoothing, no gradient", kThreePasses,
+      Work("50,257 classes, smoothing, no gradient", {kReadOnce, 37},
            Softmax{.classes = 50'257, .gradient = false, .smoothing = 0.1F}),
-      Work("50,257 classes, smoothing and weights", 0,
+      Work("50,257 classes, smoothing and weights", {0, 80},
            Softmax{.classes = 50'257, .smoothing = 0.1F, .weights = true}),
-      Work("50,257 classes, probabilities and weights", 0,
+      Work("50,257 classes, probabilities and weights", {0, 80},
            Softmax{.classes = 50'257, .probabilities = true, .weights = true}),
-      OverBlock("A block's summary, cross entropy", HeadFormula::kCrossEntropy,
+      Work("3,000,001 classes, no gradient", {kReadOnce, 23},
+           Softmax{.classes = 3'000'001, .gradient = false}),
+      OverBlock("A block's summary, cross entropy", {kOnePass, 31}, HeadFormula::kCrossEntropy,
                 HeadStep::kSummarize),
-      OverBlock("A block's gradient, cross entropy", HeadFormula::kCrossEntropy,
+      OverBlock("A block's gradient, cross entropy", {kOnePass, 33}, HeadFormula::kCrossEntropy,
                 HeadStep::kGradient),
-      OverBlock("A block's summary, divergence", HeadFormula::kKlDiv, HeadStep::kSummarize),
-      OverBlock("A block's gradient, divergence", HeadFormula::kKlDiv, HeadStep::kGradient),
-      Multiplying("Product, 512 rows, 768 deep", 512, 768),
-      Multiplying("Product, 512 rows, 3,072 deep", 512, 3072),
-      Multiplying("Product, 8 rows, 768 deep", 8, 768),
-      Multiplying("Product, 8 rows, 50,257 deep", 8, 50'257),
+      OverBlock("A block's summary, cross entropy of exact sums", {1.3, 37},
+                HeadFormula::kCrossEntropy, HeadStep::kSummarize, true),
+      OverBlock("A block's gradient, cross entropy of exact sums", {1.2, 40},
+                HeadFormula::kCrossEntropy, HeadStep::kGradient, true),
+      OverBlock("A block's summary, divergence", {kOnePass, 63}, HeadFormula::kKlDiv,
+                HeadStep::kSummarize),
+      OverBlock("A block's gradient, divergence", {kOnePass, 62}, HeadFormula::kKlDiv,
+                HeadStep::kGradient),
+      Multiplying("Product, 512 rows, 768 deep", {0, 1.7}, 512, 768),
+      Multiplying("Product, 512 rows, 3,072 deep", {0, 1.9, 2}, 512, 3072),
+      Multiplying("Product, 4,224 rows, 1,024 deep", {0, 1.25}, 4224, 1024),
+      Multiplying("Product, 8 rows, 768 deep", {0, 7}, 8, 768),
+      Multiplying("Product, 8 rows, 50,257 deep", {0, 45, 2}, 8, 50'257),
   };
   for (const auto& more : {Lookups(), Training(), Helpers()})
     workloads.insert(workloads.end(), more.begin(), more.end());
