@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "client/cpp/gpu_tensors.h"
 #include "client/cpp/tensor_stream.h"
@@ -132,6 +133,17 @@ std::shared_ptr<Region> RegionFor(const v1::ResultSizes& sizes, const CudaContex
                                                     : nullptr;
 }
 
+// Their earlier work may take so long that the server would give up on an open stream. A new region
+// is proved on the default stream. A failure shows in the copies that follow.
+void WaitForGpus(const Draft& draft) {
+  std::set<std::pair<const CudaContext*, CudaContext::Stream>> busy = {{draft.result_gpu, nullptr}};
+  for (const Outgoing& each : draft.outgoing)
+    busy.insert({{each.gpu, each.stream}, {each.gpu, nullptr}});
+  for (const auto& [gpu, stream] : busy) {
+    if (gpu != nullptr) gpu->Wait(stream);
+  }
+}
+
 bool ReturnsTensors(const v1::Call& call) {
   return call.wrt_size() > 0 || !(call.has_keep() || call.gradients_only());
 }
@@ -146,6 +158,7 @@ Result<v1::ComputeRequest> WholeRequest(const Connection& connection, const Draf
 
 Result<std::vector<CallResult>> ComputeStreamed(const Connection& connection,
                                                 grpc::ClientContext& context, const Draft& draft) {
+  WaitForGpus(draft);
   Shipment shipment;
   TensorStream stream(connection, context, "ComputeStream");
   v1::ComputeStreamRequest message;

@@ -105,7 +105,7 @@ using gpusim::GlobalView;
 using gpusim::Machine;
 using gpusim::Require;
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(google-runtime-int, readability-inconsistent-declaration-parameter-name)
 
 CUresult cuInit(unsigned /*flags*/) {
   gpusim::is_initialized = Machine::Get().device_count() > 0;
@@ -315,4 +315,4 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   });
 }
 
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(google-runtime-int, readability-inconsistent-declaration-parameter-name)

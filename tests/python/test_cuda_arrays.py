@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +130,9 @@ def test_no_tensor_passes_through_the_host(start, log, gpu, first, device, ran_o
         assert gpu_regions_of(server) == 2
 
 
-def test_only_indices_are_copied_on_the_server(start, log):
+def test_only_indices_are_copied_on_the_server(start, log, request):
+    gc.disable()  # A cycle would keep the first call's region until a collection.
+    request.addfinalizer(gc.enable)
     with start() as server, server.connect() as client:
         table = client.put("table", LOGITS, device="cuda:0")
 
@@ -234,6 +237,21 @@ def test_a_region_is_not_used_again_while_a_stream_may_read_its_results(start):
         gpu.wait(stream)
         assert gpu_regions_of(server) == 2
         assert np.array_equal(copy, expected)
+
+
+def test_a_stream_that_is_busy_for_long_is_not_taken_for_a_stalled_client(start, monkeypatch):
+    wait, seen = _cuda.Gpu.wait, set()
+
+    def slow_at_first(gpu, stream):
+        if stream not in seen:
+            seen.add(stream)
+            time.sleep(1.5)
+        wait(gpu, stream)
+
+    with start(["--shared_memory", "--stall_timeout=1s"]) as server, server.connect() as client:
+        monkeypatch.setattr(_cuda.Gpu, "wait", slow_at_first)
+        arguments = {"input": Foreign(LOGITS), "target": LABELS}
+        assert bits(loss(client, arguments, results_on=0)) == expected_bits(client)
 
 
 def test_results_outlive_their_server_and_the_client_goes_on_with_the_next(start):

@@ -111,6 +111,7 @@ class Request:
         except Error as error:
             if error.arguments != ["max_result_bytes"]:
                 raise
+            error.__traceback__ = None  # A cycle, which would keep the caller's results.
             request.max_result_bytes = 0
             return None
         return Decoder(handle, transport.buffers, self._result_gpus).results(response)
@@ -122,6 +123,7 @@ class Request:
         for array, proto in self._inline:
             _wire.encode_tensor(array, proto, streamed=True)
         request.result_region = ""
+        self._wait_for_gpus(gpu)
         with contextlib.ExitStack() as loans, transport.stream("ComputeStream", seconds) as stream:
             previews = self._returns_tensors and regions.are_offered()
             if previews:
@@ -142,6 +144,13 @@ class Request:
                 return decoder.results(response)
 
             return stream.finish(self._message, arrays, decode)
+
+    def _wait_for_gpus(self, result_gpu: Gpu | None) -> None:
+        """Their earlier work may take so long that the server would give up on an open stream."""
+        busy = {(a._gpu, a._stream) for a, _ in self._inline if isinstance(a, CudaArray)}
+        # A new region is proved on the default stream.
+        for gpu, stream in busy | {(gpu, 0) for gpu in {result_gpu, *dict(busy)} if gpu}:
+            gpu.wait(stream)
 
     def _place_arguments(self, regions: Regions, loans: contextlib.ExitStack) -> list[_wire.Array]:
         """Gives each tensor the shortest way that there is. Returns those that are streamed."""
