@@ -29,6 +29,7 @@ from harness import (
     refusal_to_start,
     refused,
 )
+from lossd._stream import Stream
 from lossd.v1 import compute_pb2, tensor_pb2
 from test_limits import upload
 from test_wire import SERVICE, header
@@ -151,6 +152,19 @@ def test_results_that_grow_and_shrink_are_shared_every_time(local):
             client.compute("embedding", arguments)  # A small request is first tried whole.
             assert is_shared(client.compute("embedding", arguments).output)
         table.delete()
+
+
+def test_only_a_request_of_new_shapes_is_previewed(local, monkeypatch):
+    previews, write = [], Stream.write
+    monkeypatch.setattr(Stream, "write", lambda *words: previews.append(write(*words)))
+    monkeypatch.setattr(lossd._previews, "_SECONDS_KEPT", 3600)
+    with local.connect() as client:
+        for rows in (300, 300, 290, 300):
+            arguments = {name: array[:rows] for name, array in LOSS.items()}
+            assert is_shared(
+                client.compute("cross_entropy", arguments, wrt=["input"]).grads["input"]
+            )
+    assert len(previews) == 2
 
 
 def test_a_preview_is_answered_with_sizes_and_may_come_only_once(local):

@@ -15,6 +15,7 @@ from lossd._cuda import Block, Gpu, open_gpu
 from lossd._cuda_array import CudaArray, snapshot_of
 from lossd._errors import Error, local_error
 from lossd._placed import Placed, device_name
+from lossd._previews import key_of
 from lossd._regions import Loan, Regions
 from lossd._resident import Resident, reference
 from lossd._results import Decoder, MakeHandle, size_of
@@ -125,13 +126,16 @@ class Request:
         request.result_region = ""
         self._wait_for_gpus(gpu)
         with contextlib.ExitStack() as loans, transport.stream("ComputeStream", seconds) as stream:
-            previews = self._returns_tensors and regions.are_offered()
-            if previews:
+            key = key_of(request) if self._returns_tensors and regions.are_offered() else None
+            sizes = transport.previews.recall(key) if key else None
+            if key and sizes is None:
                 stream.write(compute_pb2.ComputeStreamRequest(preview=request))
             arrays = self._place_arguments(regions, loans)  # While the server answers.
-            outputs = None
-            if previews:
+            if key and sizes is None:
                 sizes = compute_pb2.ComputeStreamResponse.FromString(stream.read()).result_sizes
+                transport.previews.keep(key, sizes)
+            outputs = None
+            if sizes is not None:
                 if gpu:
                     outputs = loans.enter_context(regions.borrow(sizes.gpu_region_bytes, gpu))
                 if not outputs and sizes.host_region_bytes > MAX_UNARY_BYTES:

@@ -19,6 +19,7 @@ from google.protobuf.message import Message
 from lossd._address import Address
 from lossd._buffers import Buffers
 from lossd._errors import from_rpc_error, local_error
+from lossd._previews import Previews
 from lossd._regions import Regions
 from lossd._retries import pause_after
 from lossd._stream import Stream
@@ -94,6 +95,7 @@ class Transport:
         if token:
             self._metadata += (("authorization", authorization),)
         self.regions = Regions(address.target, authorization)
+        self.previews = Previews()
         self.buffers = Buffers()
         self._unary_calls: dict[str, Any] = {}
         self._process = os.getpid()
