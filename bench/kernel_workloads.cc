@@ -73,6 +73,9 @@ KernelWorkload Work(std::string name, Bounds bounds, Make make) {
   const auto prepare = [=](GpuBackend& gpu, int64_t elements) {
     Tensors tensors(gpu);
     const Kernel kernel = make(tensors, gpu, elements);
+    if (const auto* const exact = std::get_if<ExactProduct>(&kernel))
+      return Prepared{kernel, tensors.bytes, tensors.largest,
+                      2 * tensors.largest * exact->left.depth};
     const auto* const product = std::get_if<Product>(&kernel);
     if (product == nullptr) return Prepared{kernel, tensors.bytes, tensors.largest};
     const int64_t multiply_adds = product->rows * product->columns * product->depth;
@@ -219,6 +222,42 @@ KernelWorkload TableGradient(const std::string& name, Bounds bounds, int64_t wid
                       .order = sort.order,
                       .upstream = t.In(elements),
                       .out = Tensors(gpu).Out(elements)};
+  });
+}
+
+Rounded RoomToRound(GpuBackend& gpu, int64_t lines, int64_t depth) {
+  Rounded rounded = {.lines = lines, .depth = depth};
+  rounded.integers = reinterpret_cast<uint16_t*>(gpu.Allocate(2 * rounded.slice_size()));
+  rounded.steps = reinterpret_cast<float*>(gpu.Allocate(lines * sizeof(float)));
+  return rounded;
+}
+
+// Float32 is a gradient here, and so is dithered.
+KernelWorkload Rounding(std::string name, Bounds bounds, bool is_along, DType type) {
+  return Work(std::move(name), bounds, [=](Tensors& t, GpuBackend& gpu, int64_t n) {
+    const int64_t lines = n / kExactSegment;
+    t.bytes += n * int64_t{sizeof(uint16_t)};
+    return RoundLines{.in = {t.In(n, type), is_along ? kExactSegment : 1, is_along ? 1 : lines},
+                      .out = RoomToRound(gpu, lines, kExactSegment),
+                      .dithers = type == DType::kFloat32};
+  });
+}
+
+// The simulator counts only the scaling of the library's sums.
+KernelWorkload MultiplyingExactly(std::string name, Bounds bounds) {
+  return Work(std::move(name), bounds, [=](Tensors& t, GpuBackend& gpu, int64_t n) {
+    const auto operand = [&](int64_t lines) {
+      const Rounded rounded = RoomToRound(gpu, lines, kExactSegment);
+      gpu.Run(RoundLines{{Tensors(gpu).In(kExactSegment), 0, 1}, rounded});
+      return rounded;
+    };
+    const int64_t columns = std::min<int64_t>(n / kTile, kBlock);
+    const ExactProduct product = {.left = operand(n / columns),
+                                  .right = operand(columns),
+                                  .out = t.Out(n),
+                                  .out_stride = columns};
+    gpu.Run(product);  // The first also tests its algorithm.
+    return product;
   });
 }
 
@@ -415,6 +454,11 @@ std::vector<KernelWorkload> KernelWorkloads() {
       Multiplying("Product, 4,224 rows, 1,024 deep", {0, 1.25}, 4224, 1024),
       Multiplying("Product, 8 rows, 768 deep", {0, 7}, 8, 768),
       Multiplying("Product, 8 rows, 50,257 deep", {0, 45, 2}, 8, 50'257),
+      Rounding("Rounding a gradient's rows", {kOnePass, 46}, true, DType::kFloat32),
+      Scattered(Rounding("Rounding a gradient's columns", {kOnePass, 49}, false, DType::kFloat32)),
+      Rounding("Rounding rows, bfloat16", {kOnePass, 42}, true, DType::kBfloat16),
+      Scattered(Rounding("Rounding columns, bfloat16", {kOnePass, 45}, false, DType::kBfloat16)),
+      MultiplyingExactly("Exact product, 4,096 deep", {2.1, 19, 2}),
   };
   for (const auto& more : {Lookups(), Training(), Helpers()})
     workloads.insert(workloads.end(), more.begin(), more.end());
