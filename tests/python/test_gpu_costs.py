@@ -60,7 +60,7 @@ def test_a_tables_backward_pass_and_step(gpus, log):
         with gpu_costs(log) as costs:
             group.backward([backward])
             group.step(lr=0.1)
-    assert_at_most(costs, GpuCosts(launches=14, waits=2, copies=5, allocations=7, host_bytes=1176))
+    assert_at_most(costs, GpuCosts(launches=12, waits=2, copies=5, allocations=7, host_bytes=1176))
 
 
 def test_a_copy_between_peers_is_checked_in_two_waits(gpus, log):
