@@ -80,7 +80,7 @@ def forms_of(
     names = ["eager", "compiled"]
     if op in _PRODUCTS and device.type == "cpu" and not in_bfloat16:  # That takes oneDNN anyway.
         names += ["oneDNN", "oneDNN, compiled"]
-    if op == "linear_cross_entropy":
+    if op == "linear_cross_entropy" and hasattr(torch.nn, "LinearCrossEntropyOptions"):
         names.append("chunked")
     forms = [Form(name, peers.tuned, functools.partial(make, form=name), device) for name in names]
     if in_bfloat16:

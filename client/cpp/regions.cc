@@ -121,7 +121,8 @@ std::optional<Region> Regions::TakeIdle(int64_t bytes, const CudaContext* gpu) {
 
 std::optional<Region> Regions::Open(int64_t bytes, const CudaContext* gpu) const {
   Descriptor connection(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
-  const timeval patience = {.tv_sec = 1};
+  // For a GPU's memory, the server's driver may first wait for a long kernel.
+  const timeval patience = {.tv_sec = gpu != nullptr ? 10 : 1};
   for (const int option : {SO_SNDTIMEO, SO_RCVTIMEO})
     setsockopt(connection.get(), SOL_SOCKET, option, &patience, sizeof(patience));
   if (connect(connection.get(), reinterpret_cast<const sockaddr*>(&*side_socket_),

@@ -125,12 +125,11 @@ Status Ship(const Connection& connection, std::vector<Parcel> parcels, Shipment&
 
 std::shared_ptr<Region> RegionFor(const v1::ResultSizes& sizes, const CudaContext* gpu,
                                   Regions& regions) {
-  if (auto region = gpu == nullptr ? nullptr : regions.Borrow(sizes.gpu_region_bytes(), gpu)) {
+  if (auto region = gpu == nullptr ? nullptr : regions.Borrow(sizes.region_bytes(), gpu)) {
     region->has_held_results = true;
     return region;
   }
-  return sizes.host_region_bytes() > kMaxUnaryBytes ? regions.Borrow(sizes.host_region_bytes())
-                                                    : nullptr;
+  return sizes.region_bytes() > kMaxUnaryBytes ? regions.Borrow(sizes.region_bytes()) : nullptr;
 }
 
 // Their earlier work may take so long that the server would give up on an open stream. A new region

@@ -24,7 +24,8 @@ inline constexpr int32_t kTransposed = 1;  // and its value.
 
 // Attributes of a preference.
 inline constexpr int kMostWorkspaceBytes = 1;
-inline constexpr int kAlignmentOfA = 5;  // Those of B, C and D follow.
+inline constexpr int kSplitsOfDepth = 3;  // A mask of the ways to add the parts.
+inline constexpr int kAlignmentOfA = 5;   // Those of B, C and D follow.
 
 using Algorithm = std::array<uint64_t, 8>;
 

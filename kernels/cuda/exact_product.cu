@@ -122,15 +122,16 @@ cudaError_t MultiplySlices(const ExactProduct& args, const Panel& panel, int a, 
                 without_scratch);
 }
 
-int64_t WholeQuads(int64_t count) { return CeilDiv(count, kQuad) * kQuad; }
-
 }  // namespace
 
+// Room for one product's sums, but for all three where that is little.
 int64_t ScratchBytes(const ExactProduct& args, int /*multiprocessors*/) {
-  constexpr int64_t kMostBytes = 192 << 20;
+  constexpr int64_t kLittle = 16 << 20;
+  constexpr int64_t kMost = 128 << 20;
   if (args.may_defer) return 0;
-  const int64_t row_bytes = WholeQuads(args.right.lines) * args.slice_products() * sizeof(float);
-  return Least(kMostBytes, Least(kMostBytes, args.left.lines) * Least(kMostBytes, row_bytes));
+  const int64_t sums = Least(kMost, Least(kMost, args.left.lines) * int64_t{sizeof(float)} *
+                                        WholeQuads(Least(kMost, args.right.lines)));
+  return std::max(sums, Least(kLittle, sums * args.slice_products()));
 }
 
 cudaError_t Launch(const ExactProduct& args, const LaunchContext& context) {

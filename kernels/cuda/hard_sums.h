@@ -5,17 +5,18 @@
 
 #include <cstdint>
 
+#include "kernels/exact_primitives.h"
+
 namespace lossd::kernels::cuda {
 
 struct HardSums {
   static constexpr int kLines = 64;
-  static constexpr int kDepth = 4096;
 
-  // Made at the first call, and never changed.
-  static const HardSums& Get();
+  // It takes some milliseconds. A depth always gives the same lines.
+  void Make(int64_t depth);
 
-  uint16_t lines[kLines][kDepth];  // In float16.
-  float sums[kLines][kLines];      // Of each line with each.
+  uint16_t lines[kLines * kExactSegment];  // In float16, and each of that depth.
+  float sums[kLines * kLines];             // Of each line with each.
 };
 
 }  // namespace lossd::kernels::cuda

@@ -12,6 +12,8 @@ namespace lossd::kernels::cuda {
 
 inline constexpr int kQuad = 4;
 
+LOSSD_INLINE int64_t WholeQuads(int64_t count) { return CeilDiv(count, kQuad) * kQuad; }
+
 template <class T>
 struct alignas(kQuad * sizeof(T)) Four {
   LOSSD_DEVICE T& operator[](int c) { return values[c]; }

@@ -20,8 +20,6 @@ using AlongLines = Share<1, 4>;
 // Where lines lie side by side, eight floats fill a sector of the memory.
 using AcrossLines = Share<8, 2>;
 
-LOSSD_INLINE int64_t WholeQuads(int64_t count) { return CeilDiv(count, kQuad) * kQuad; }
-
 template <int kCount, class Body>
 LOSSD_DEVICE void Each(Body body) {
   LOSSD_UNROLL

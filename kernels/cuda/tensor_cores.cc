@@ -6,6 +6,7 @@
 #include <cstring>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "kernels/cuda/hard_sums.h"
 #include "kernels/cuda/launch.h"
@@ -21,14 +22,14 @@ uint32_t AlignmentOfSums(const IntegerProduct& product) {
   return offsets % 16 == 0 ? 16 : sizeof(float);
 }
 
-IntegerProduct TestProduct(void* memory) {
+IntegerProduct TestProduct(void* memory, int64_t depth) {
   auto* const hard = static_cast<HardSums*>(memory);
-  return {.left = hard->lines[0],
-          .right = hard->lines[0],
+  return {.left = hard->lines,
+          .right = hard->lines,
           .rows = HardSums::kLines,
           .columns = HardSums::kLines,
-          .depth = HardSums::kDepth,
-          .sums = hard->sums[0]};
+          .depth = depth,
+          .sums = hard->sums};
 }
 
 }  // namespace
@@ -109,7 +110,7 @@ cudaError_t TensorCores::Start(cudaStream_t stream, int ordinal, const char* lib
 
   why_not_ = nullptr;
   std::optional<lt::Algorithm> chosen;
-  LOSSD_CUDA_TRY(Choose(TestProduct(test_), chosen));
+  LOSSD_CUDA_TRY(Choose(TestProduct(test_, kExactSegment), chosen));
   if (!chosen && IsInUse()) why_not_ = "cuBLASLt has no algorithm for this GPU";
   return cudaSuccess;
 }
@@ -118,7 +119,8 @@ std::string TensorCores::Description() const {
   if (const char* const why_not = why_not_) return std::string("no tensor cores (") + why_not + ")";
   const size_t version = lt_.version();
   return "tensor cores by cuBLASLt " + std::to_string(version / 10000) + "." +
-         std::to_string(version / 100 % 100);
+         std::to_string(version / 100 % 100) +
+         (declined_ == 0 ? "" : " (which has declined " + std::to_string(declined_) + " products)");
 }
 
 cudaError_t TensorCores::PrepareTest() {
@@ -128,22 +130,22 @@ cudaError_t TensorCores::PrepareTest() {
 }
 
 // An algorithm that cannot run the test is left out, but does not count against the library.
-cudaError_t TensorCores::Test(const lt::Algorithm& algorithm, bool& passes) {
-  if (const auto known = tested_.find(algorithm); known != tested_.end()) {
+cudaError_t TensorCores::Test(const lt::Algorithm& algorithm, int64_t depth, bool& passes) {
+  if (const auto known = tested_.find({algorithm, depth}); known != tested_.end()) {
     passes = known->second;
     return cudaSuccess;
   }
-  const HardSums& right = HardSums::Get();
   HardSums& staged = *static_cast<HardSums*>(pinned_test_);
-  std::memcpy(staged.lines, right.lines, sizeof staged.lines);
+  staged.Make(depth);
+  const std::vector<float> right(std::begin(staged.sums), std::end(staged.sums));
   std::memset(staged.sums, 0xff, sizeof staged.sums);  // NaNs, which it must not read or leave.
-  const IntegerProduct product = TestProduct(test_);
+  const IntegerProduct product = TestProduct(test_, depth);
   LOSSD_CUDA_TRY(cudaMemcpyAsync(test_, &staged, sizeof staged, cudaMemcpyHostToDevice, stream_));
   const bool ran = Queue(product, algorithm);
   LOSSD_CUDA_TRY(cudaMemcpyAsync(staged.sums, product.sums, sizeof staged.sums,
                                  cudaMemcpyDeviceToHost, stream_));
   LOSSD_CUDA_TRY(cudaStreamSynchronize(stream_));
-  passes = tested_[algorithm] = std::ranges::equal(staged.sums, right.sums, std::ranges::equal);
+  passes = tested_[{algorithm, depth}] = std::ranges::equal(staged.sums, right);
   if (ran && !passes) why_not_ = "cuBLASLt failed the self-test: its sums are not exact";
   return cudaSuccess;
 }
@@ -159,7 +161,9 @@ cudaError_t TensorCores::Choose(const IntegerProduct& product,
   };
   lt::Suggestion suggestions[4] = {};
   int count = 0;
-  const bool suggested = prefer(lt::kMostWorkspaceBytes, uint64_t{workspace_bytes_}) &&
+  // The depth is too short to gain from being split, and some splits are reported to drop its end.
+  const bool suggested = prefer(lt::kSplitsOfDepth, uint32_t{0}) &&
+                         prefer(lt::kMostWorkspaceBytes, uint64_t{workspace_bytes_}) &&
                          prefer(lt::kAlignmentOfA, uint32_t{16}) &&
                          prefer(lt::kAlignmentOfA + 1, uint32_t{16}) &&
                          prefer(lt::kAlignmentOfA + 2, AlignmentOfSums(product)) &&
@@ -169,7 +173,8 @@ cudaError_t TensorCores::Choose(const IntegerProduct& product,
                                      std::size(suggestions), suggestions, &count) == lt::kSuccess;
   for (const lt::Suggestion& suggestion : std::span(suggestions, suggested ? count : 0)) {
     bool passes = false;
-    if (suggestion.state == lt::kSuccess) LOSSD_CUDA_TRY(Test(suggestion.algorithm, passes));
+    if (suggestion.state == lt::kSuccess)
+      LOSSD_CUDA_TRY(Test(suggestion.algorithm, product.depth, passes));
     if (passes) chosen = suggestion.algorithm;
     if (passes || !IsInUse()) break;
   }
@@ -200,6 +205,7 @@ cudaError_t TensorCores::Multiply(const IntegerProduct& product, bool& is_queued
     found = chosen_.emplace(shape, chosen).first;
   }
   is_queued = found->second && Queue(product, *found->second);
+  if (!is_queued) ++declined_;
   return cudaSuccess;
 }
 

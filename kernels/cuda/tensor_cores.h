@@ -1,7 +1,8 @@
 // Integer products on a GPU's tensor cores, by cuBLASLt.
 //
 // NVIDIA does not promise that these sums are exact. So each of the library's algorithms must get
-// the hardest sums right before its first use, and one wrong sum ends all use of the library.
+// the hardest sums right before its first use at each depth, and one wrong sum ends all use of the
+// library.
 
 #ifndef LOSSD_KERNELS_CUDA_TENSOR_CORES_H_
 #define LOSSD_KERNELS_CUDA_TENSOR_CORES_H_
@@ -36,11 +37,12 @@ class TensorCores {
   // Loads and tests the library. It is no error if that is absent, or fails.
   cudaError_t Start(cudaStream_t stream, int ordinal, const char* library = lt::kLibrary);
 
-  // These two are thread-safe.
+  // These three are thread-safe.
   bool IsInUse() const { return why_not_.load() == nullptr; }
+  int64_t declined() const { return declined_; }  // Products that it did not queue, while in use.
   std::string Description() const;
 
-  // If it does not queue the product, the caller must compute it. A new algorithm costs a wait.
+  // If it does not queue the product, the caller must compute it. A new test costs a wait.
   cudaError_t Multiply(const IntegerProduct& product, bool& is_queued);
 
  private:
@@ -63,11 +65,12 @@ class TensorCores {
 
   bool Load(const char* library);
   cudaError_t PrepareTest();
-  cudaError_t Test(const lt::Algorithm& algorithm, bool& passes);
+  cudaError_t Test(const lt::Algorithm& algorithm, int64_t depth, bool& passes);
   cudaError_t Choose(const IntegerProduct& product, std::optional<lt::Algorithm>& chosen);
   bool Queue(const IntegerProduct& product, const lt::Algorithm& algorithm);
 
   std::atomic<const char*> why_not_ = "it has not been loaded";
+  std::atomic<int64_t> declined_ = 0;
   Functions lt_ = {};
   lt::Object handle_ = nullptr;
   lt::Object operation_ = nullptr;
@@ -76,7 +79,7 @@ class TensorCores {
   void* workspace_ = nullptr;
   void* test_ = nullptr;
   void* pinned_test_ = nullptr;
-  std::map<lt::Algorithm, bool> tested_;
+  std::map<std::pair<lt::Algorithm, int64_t>, bool> tested_;
   std::map<std::array<int64_t, 4>, std::optional<lt::Algorithm>> chosen_;
 };
 

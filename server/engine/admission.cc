@@ -79,6 +79,15 @@ void GrowWorkspace(AdmittedCall& call) {
   if (limit > call.workspace_limit()) call.ResizeWorkspace(limit);
 }
 
+// By half, or by less if the call cannot do with half.
+bool ShrinkWorkspace(AdmittedCall& call) {
+  const int64_t limit = call.workspace_limit();
+  for (int64_t cut = limit / 2; cut > limit / 512; cut /= 2) {
+    if (call.ResizeWorkspace(limit - cut)) return true;
+  }
+  return false;
+}
+
 // A workspace that nobody has chosen shrinks until the request fits beside the residents.
 Needs FitNeeds(std::vector<AdmittedCall>& calls) {
   while (true) {
@@ -88,7 +97,7 @@ Needs FitNeeds(std::vector<AdmittedCall>& calls) {
     for (AdmittedCall& call : calls) {
       const auto lacks_room = [&](Device* site) { return TotalOf(needs[site]) > RoomOn(*site); };
       if (!call.has_default_workspace || std::ranges::none_of(call.sites, lacks_room)) continue;
-      call.has_default_workspace = call.ResizeWorkspace(call.workspace_limit() / 2);
+      call.has_default_workspace = ShrinkWorkspace(call);
       shrank |= call.has_default_workspace;
     }
     if (!shrank) return needs;

@@ -245,9 +245,9 @@ Result<CheckedRequest> CheckRequest(const Engine& engine, const ComputeRequest& 
 
 }  // namespace
 
-Result<ResultSizes> Computation::Preview(const Engine& engine, const ComputeRequest& request) {
+Result<int64_t> Computation::Preview(const Engine& engine, const ComputeRequest& request) {
   LOSSD_ASSIGN_OR_RETURN(const CheckedRequest checked, CheckRequest(engine, request));
-  return MeasureResults(checked.calls);
+  return RegionBytes(checked.calls);
 }
 
 Result<Computation> Computation::Prepare(const Engine& engine, const ComputeRequest& request) {

@@ -25,8 +25,8 @@ class Computation {
   // Checks, places and admits. Never waits, and reports every fault of the first step that fails.
   static Result<Computation> Prepare(const Engine& engine, const ComputeRequest& request);
 
-  // Only checks.
-  static Result<ResultSizes> Preview(const Engine& engine, const ComputeRequest& request);
+  // Only checks, and gives the bytes that a region needs for the results.
+  static Result<int64_t> Preview(const Engine& engine, const ComputeRequest& request);
 
   // The memory that the caller must fill before Run, in the order of the stream.
   std::vector<Upload> Uploads() const;

@@ -19,9 +19,8 @@ bool CanStay(const Device& device, DType dtype, const std::byte* address, const 
          reinterpret_cast<uintptr_t>(address) % kDeviceAlignment == 0;
 }
 
-bool GoesToRegion(const CheckedCall& call, const ResultSpec& result, bool is_on_gpu) {
-  return call.Sends(result) && !result.is_shard &&
-         (is_on_gpu || result.bytes() >= kLeastSharedBytes);
+bool GoesToRegion(const CheckedCall& call, const ResultSpec& result) {
+  return call.Sends(result) && !result.is_shard && result.bytes() >= kLeastSharedBytes;
 }
 
 std::shared_ptr<void> MemoryOf(const InlineTensor& shared) {
@@ -47,18 +46,14 @@ Status CopyResult(const BufferPtr& result, const SharedResult& place) {
 
 }  // namespace
 
-ResultSizes MeasureResults(const std::vector<CheckedCall>& calls) {
-  const auto total = [&](bool is_on_gpu) {
-    int64_t bytes = 0;
-    for (const CheckedCall& call : calls) {
-      for (const ResultSpec& result : call.plan.results) {
-        if (GoesToRegion(call, result, is_on_gpu))
-          bytes = std::min(kTooLarge, bytes + Aligned(result.bytes()));
-      }
+int64_t RegionBytes(const std::vector<CheckedCall>& calls) {
+  int64_t bytes = 0;
+  for (const CheckedCall& call : calls) {
+    for (const ResultSpec& result : call.plan.results) {
+      if (GoesToRegion(call, result)) bytes = std::min(kTooLarge, bytes + Aligned(result.bytes()));
     }
-    return bytes;
-  };
-  return {total(false), total(true)};
+  }
+  return bytes;
 }
 
 void PlaceResults(const SharedRegion& region, std::vector<AdmittedCall>& calls) {
@@ -66,8 +61,7 @@ void PlaceResults(const SharedRegion& region, std::vector<AdmittedCall>& calls) 
   for (AdmittedCall& call : calls) {
     for (const ResultSpec& result : call.plan.results) {
       std::optional<SharedResult>& place = call.shared_results.emplace_back();
-      if (!GoesToRegion(call, result, region.gpu != nullptr) ||
-          result.bytes() > std::ssize(region.bytes) - offset)
+      if (!GoesToRegion(call, result) || result.bytes() > std::ssize(region.bytes) - offset)
         continue;
       place = {offset, {region.owner, region.bytes.data() + offset}, region.gpu};
       offset += Aligned(result.bytes());

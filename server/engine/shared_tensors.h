@@ -12,13 +12,8 @@
 
 namespace lossd::server {
 
-// What a region of either kind needs, to take every result that it can.
-struct ResultSizes {
-  int64_t host_region_bytes = 0;
-  int64_t gpu_region_bytes = 0;
-};
-
-ResultSizes MeasureResults(const std::vector<CheckedCall>& calls);
+// What a region needs, to take every result that it can.
+int64_t RegionBytes(const std::vector<CheckedCall>& calls);
 
 // Gives results their places in `region`, while they fit. Shards get none, and nor do small results
 // on the host.

@@ -181,7 +181,12 @@ void HeadPlan::Check(Violations& violations) const {
 void HeadPlan::Limit(Program& program) const {
   const int64_t bytes = ChunkBytes(chunk_rows_, slots_);
   program.LimitScratch(limit_ - bytes);
-  program.ExplainWorkspace({kLimitOption, bytes, "lower " + Quote(kLimitOption)});
+  const bool is_least_segment = LeastRows() > 1 && chunk_rows_ == LeastRows() && slots_ == 1;
+  program.ExplainWorkspace({kLimitOption, bytes,
+                            is_least_segment
+                                ? absl::StrCat("send fewer than ", LeastRows(),
+                                               " rows at once, or use the 'precision' \"highest\"")
+                                : "lower " + Quote(kLimitOption)});
 }
 
 }  // namespace lossd::server

@@ -21,7 +21,8 @@ Projection::Projection(const BoundCall& call, Program& program, Shard& shard,
       wants_input_(call.WantsGradient(names.input)),
       grad_input_(std::move(grad_input)),
       grad_weight_(MakeSum(call, shard, names.weight, plan.chunk_rows() < rows_)),
-      grad_bias_(MakeSum(call, shard, names.bias, plan.chunk_rows() < rows_)),
+      grad_bias_(MakeSum(call, shard, names.bias,
+                         std::min<int64_t>(plan.chunk_rows(), kernels::kSegment) < rows_)),
       logits_(shard.Workspace<float>(slots_ * slot_floats_)),
       one_(grad_bias_.wanted ? shard.Constant(1.0F) : nullptr),
       bias_chains_(shard.Workspace<float>(
@@ -35,12 +36,12 @@ Projection::Projection(const BoundCall& call, Program& program, Shard& shard,
 }
 
 Projection::Sum Projection::MakeSum(const BoundCall& call, Shard& shard, const std::string& name,
-                                    bool has_many_chunks) {
+                                    bool has_many_parts) {
   if (!call.WantsGradient(name)) return {};
   const kernels::FloatsOut out = shard.Gradient(name);
   if (out.type == DType::kFloat32) return {true, out, static_cast<float*>(out.data)};
   const int64_t count = shard.rows().count * RowsOf(call[name].shape).width;
-  return {true, out, has_many_chunks ? shard.Workspace<float>(count) : nullptr};
+  return {true, out, has_many_parts ? shard.Workspace<float>(count) : nullptr};
 }
 
 int64_t Projection::SlotOf(int64_t block) const {

@@ -43,7 +43,7 @@ class Projection {
   };
 
   static Sum MakeSum(const BoundCall& call, Shard& shard, const std::string& name,
-                     bool has_many_chunks);
+                     bool has_many_parts);
 
   int64_t SlotOf(int64_t block) const;
   HeadBlock BlockOf(RowRange chunk, int64_t block) const;

@@ -45,11 +45,10 @@ Result<Reply> ReadReply(const ReplyBuffers& replies, Result<std::shared_ptr<Read
 Violation NoHeader() { return BadFraming("the first message of the stream is not a header"); }
 
 Result<Exchange> Announce(const Engine& engine, const v1::ComputeRequest& preview) {
-  LOSSD_ASSIGN_OR_RETURN(const ResultSizes sizes,
+  LOSSD_ASSIGN_OR_RETURN(const int64_t region_bytes,
                          Computation::Preview(engine, Decode(preview, Framing::kStream)));
   v1::ComputeStreamResponse response;
-  response.mutable_result_sizes()->set_host_region_bytes(sizes.host_region_bytes);
-  response.mutable_result_sizes()->set_gpu_region_bytes(sizes.gpu_region_bytes);
+  response.mutable_result_sizes()->set_region_bytes(region_bytes);
   return Exchange{.announcement = Serialize(response)};
 }
 

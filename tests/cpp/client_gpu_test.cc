@@ -130,8 +130,8 @@ class ClientOnSimulatedGpu : public ClientOnGpu {
   }
 };
 
-TEST_F(ClientOnSimulatedGpu, OnlyTheWordOfACheckPassesThroughTheHost) {
-  EXPECT_EQ(HostBytesOfACall(), 8);
+TEST_F(ClientOnSimulatedGpu, OnlyACheckAndTheScalarsPassThroughTheHost) {
+  EXPECT_EQ(HostBytesOfACall(), 8 + 2 * 20);  // The scalars go down, and up again.
 }
 
 TEST_F(ClientOnSimulatedGpu, TheHostServesWhereThePathFailsItsProof) {

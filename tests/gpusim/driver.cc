@@ -47,7 +47,8 @@ Device& ContextsDevice() {
 }
 
 CUstream_st& StreamOf(CUstream handle) {
-  if (handle != nullptr && handle != CU_STREAM_LEGACY) return CUstream_st::Of(handle);
+  if (handle != nullptr && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD)
+    return CUstream_st::Of(handle);
   static std::mutex mutex;
   static auto* const kDefaults = new std::map<Device*, cudaStream_t>;
   Device& device = ContextsDevice();

@@ -30,6 +30,33 @@ bool Agree(const Suite& suite, int seed, GpuBackend& gpu) {
   return true;
 }
 
+// Else their results would be the float32 kernel's, and prove nothing.
+bool TookEveryProduct(const GpuBackend& gpu) {
+  if (gpu.tensor_cores().IsInUse() && gpu.tensor_cores().declined() == 0) return true;
+  std::cout << gpu.name() << " has " << gpu.tensor_cores().Description() << '\n';
+  return false;
+}
+
+// A head's shapes get other algorithms than small ones, and would take the reference too long.
+bool AgreesOnALargeProduct(int ordinal) {
+  GpuBackend gpu(ordinal);
+  const int64_t side = gpusim::FindControl() != nullptr ? 128 : kBlock;
+  bool agrees = true;
+  for (const int64_t depth : {kExactSegment, 1105}) {
+    std::vector<Bytes> results[2];
+    for (const bool uses : {false, true}) {
+      gpu.UseTensorCores(uses);
+      Case one(1, gpu);
+      RunHardProduct(one, 2 * side, side, depth);
+      results[uses ? 1 : 0] = one.Finish();
+    }
+    agrees = agrees && results[0] == results[1];
+  }
+  std::cout << gpu.name() << ", " << gpu.tensor_cores().Description() << ": large products are "
+            << (agrees ? "exact\n" : "NOT exact\n");
+  return TookEveryProduct(gpu) && agrees;
+}
+
 // On hardware each GPU runs every case. Simulated ones are alike, and share them.
 int Failures(const Suite& suite, int gpus) {
   constexpr int kSizes[] = {1, 132, 1, 8, 2};  // Small ones make the grids loop.
@@ -45,6 +72,7 @@ int Failures(const Suite& suite, int gpus) {
       if (!Agree(suite, seed, gpu)) ++failures;
       gpu.UseTensorCores(true);
     }
+    if (suite.name.starts_with("exact") && !TookEveryProduct(gpu)) ++failures;
   }
   std::cout << suite.name << ": " << suite.cases << " cases, " << failures << " failed\n"
             << std::flush;
@@ -55,10 +83,8 @@ bool Passes(const std::string& only) {
   int gpus = 0;
   CheckCuda(cudaGetDeviceCount(&gpus));
   int failures = 0;
-  for (int ordinal = 0; ordinal < gpus; ++ordinal) {
-    const GpuBackend gpu(ordinal);
-    std::cout << gpu.name() << ": " << gpu.tensor_cores().Description() << '\n';
-    if (!gpu.tensor_cores().IsInUse()) ++failures;
+  for (int ordinal = 0; ordinal < gpus && only.empty(); ++ordinal) {
+    if (!AgreesOnALargeProduct(ordinal)) ++failures;
   }
   bool ran = false;
   for (const Suite& suite : AllSuites()) {

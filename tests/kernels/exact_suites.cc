@@ -170,6 +170,23 @@ void ExactLogits(Case& c) {
 
 }  // namespace
 
+void RunHardProduct(Case& c, int64_t rows, int64_t columns, int64_t depth) {
+  const auto operand = [&](int64_t lines) {
+    std::vector<float> values;
+    for (int64_t i = 0; i < lines; ++i) {
+      const std::vector<float> line = HardLine(c, depth);
+      values.insert(values.end(), line.begin(), line.end());
+    }
+    const RoundLines args = {{{c.Copy(values)}, depth, 1}, Room(c, lines, depth, 1)};
+    c.Run(args);
+    return args.out;
+  };
+  c.Run(ExactProduct{.left = operand(rows),
+                     .right = operand(columns),
+                     .out = {c.Space<float>(rows * columns)},
+                     .out_stride = columns});
+}
+
 std::vector<Suite> ExactSuites() {
   return {
       {"exact_products", ExactProducts, 240, 0x04b574dc4753dbac},

@@ -28,6 +28,9 @@ std::vector<Suite> ExactSuites();
 std::vector<Suite> ShardSuites();
 std::vector<Suite> TrainingSuites();
 
+// An exact product of lines at the bound.
+void RunHardProduct(Case& c, int64_t rows, int64_t columns, int64_t depth);
+
 inline std::vector<Suite> AllSuites() {
   std::vector<Suite> suites = BasicSuites();
   for (const Suite& suite : LossSuites()) suites.push_back(suite);

@@ -1,5 +1,6 @@
 """Arrays on a simulated GPU of this process, and a server that has the same GPUs."""
 
+import copy
 import ctypes
 import gc
 import time
@@ -31,6 +32,7 @@ pytestmark = [
 LOGITS = np.random.default_rng(0).standard_normal((100, 301), np.float32)
 LABELS = np.arange(100)
 CHECK_BYTES = 8  # The word in which a kernel reports the first bad index.
+SCALAR_BYTES = CHECK_BYTES + 20  # With the loss, its sum, its denominator, and the correct rows.
 
 
 @pytest.fixture(scope="module")
@@ -111,9 +113,9 @@ def gpu_regions_of(server):
 @pytest.mark.parametrize(
     ("gpu", "first", "device", "ran_on", "host_bytes"),
     [
-        (0, "0", None, "cuda:0", CHECK_BYTES),
-        (2, "0", None, "cuda:2", CHECK_BYTES),
-        (2, "1", None, "cuda:1", CHECK_BYTES),  # The server numbers its GPUs otherwise.
+        (0, "0", None, "cuda:0", SCALAR_BYTES),
+        (2, "0", None, "cuda:2", SCALAR_BYTES),
+        (2, "1", None, "cuda:1", SCALAR_BYTES),  # The server numbers its GPUs otherwise.
         (0, "0", "cuda:1", "cuda:1", 5000),  # Only the ends of the copies between peers.
     ],
 )
@@ -128,6 +130,19 @@ def test_no_tensor_passes_through_the_host(start, log, gpu, first, device, ran_o
         assert (result.device, result.grads["input"].gpu) == (ran_on, gpu)
         assert bits(result) == expected
         assert gpu_regions_of(server) == 2
+
+
+def test_a_kept_loss_does_not_keep_its_gradients_region(start):
+    with start() as server, server.connect() as client:
+        losses = [loss(client, on_gpu(), results_on=np.int64(0)).output for _ in range(6)]
+        assert gpu_regions_of(server) == 2
+        assert {float(each) for each in losses} == {float(loss(client, on_gpu()).output)}
+        assert copy.deepcopy(losses)[0].numpy() == losses[0].numpy()
+
+
+def test_an_address_that_is_no_gpus_is_refused_by_name(start):
+    with start() as server, server.connect() as client, refused("MALFORMED_TENSOR", "input"):
+        loss(client, on_gpu() | {"input": Foreign(LOGITS, data=(LOGITS.ctypes.data, False))})
 
 
 def test_only_indices_are_copied_on_the_server(start, log, request):
@@ -298,7 +313,7 @@ def test_bad_input_gets_a_clear_error(start):
             loss(client, {**on_gpu(), "input": Foreign(LOGITS.astype(np.complex64))})
         with refused("INVALID_OPTION", "results_on"):
             loss(client, on_gpu(), results_on="cuda:0")
-        with refused("DEVICE_FAILED", says="in the client, cuDeviceGet"):
+        with refused("INVALID_OPTION", "results_on", says="is 4"):
             loss(client, on_gpu(), results_on=4)
         assert bits(loss(client, on_gpu(), results_on=0)) == expected_bits(client)
 

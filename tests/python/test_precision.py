@@ -44,7 +44,7 @@ def head(rows, width, classes, dtype=F32):
     return {
         "input": floats(1, rows, width, dtype=dtype),
         "linear_weight": floats(2, classes, width, dtype=dtype),
-        "linear_bias": floats(3, classes),
+        "linear_bias": floats(3, classes, dtype=dtype),
         "target": np.where(random.random(rows) < 0.1, -100, target),
     }
 
@@ -100,12 +100,14 @@ def test_awkward_rows_have_the_documented_bits_and_spoil_no_others(client, preci
 
 @PRECISIONS
 @pytest.mark.parametrize("dtype", [F32, BF16])
-@pytest.mark.parametrize("shape", [(9, 33, 12_301), (8300, 3, 11), (5, 4100, 9)])
+@pytest.mark.parametrize(
+    "shape", [(9, 33, 12_301), (1025, 2, 3), (8100, 3, 11), (8300, 3, 11), (5, 4100, 9)]
+)
 def test_a_head_has_the_documented_bits(client, precision, dtype, shape):
     arguments = head(*shape, dtype)
     arguments["input"][arguments["target"] < 0] = np.nan
     x, w = (arguments[name].astype(F32) for name in ("input", "linear_weight"))
-    logits = exact.forward(x, w, precision) + arguments["linear_bias"]
+    logits = exact.forward(x, w, precision) + arguments["linear_bias"].astype(F32)
     plain = client.compute(
         "cross_entropy", {"input": logits, "target": arguments["target"]}, wrt=["input"]
     )
@@ -116,7 +118,13 @@ def test_a_head_has_the_documented_bits(client, precision, dtype, shape):
     assert_same(result.output, plain.output)
     assert_same(result.grads["input"], expected[0])
     assert_same(result.grads["linear_weight"], expected[1])
-    np.testing.assert_allclose(result.grads["linear_bias"], plain.grads["input"].sum(0), atol=1e-5)
+    layer = {
+        "input": np.ones((len(x), 1), F32),
+        "weight": w[:, :1],
+        "bias": arguments["linear_bias"],
+    }
+    of_bias = client.compute("linear", layer, wrt=["bias"], grad_output=plain.grads["input"])
+    assert_same(result.grads["linear_bias"], of_bias.grads["bias"])
 
 
 @PRECISIONS
@@ -175,6 +183,23 @@ def test_the_workspace_does_not_change_the_bits(client, precision, dtype, shape,
     assert compute(least) == compute(least * 5 // 4) == compute(None)
 
 
+@pytest.mark.once
+def test_the_default_workspace_shrinks_to_the_least_and_then_says_what_would_help():
+    def compute(memory):
+        with (
+            Server(f"--memory_limit={memory}", "--cpu_threads=1") as server,
+            server.connect() as client,
+        ):
+            options = {"precision": "medium"}
+            return client.compute(
+                "linear_cross_entropy", head(4096, 4, 8200), options, wrt=HEAD_GRADIENTS
+            )
+
+    assert compute("140MiB").output > 0
+    with pytest.raises(lossd.Error, match="send fewer than 4096 rows at once"):
+        compute("64MiB")
+
+
 def test_an_unknown_precision_is_refused_with_the_choices(client):
     with pytest.raises(lossd.Error, match=r"'precision'.*highest.*high.*medium"):
         client.compute("linear", {"input": [[1.0]], "weight": [[1.0]]}, {"precision": "low"})
@@ -219,13 +244,14 @@ def test_the_modules_pass_their_precision_on_in_both_directions(client, lt):
         ("library_refuses", "no algorithm", "no algorithm"),
         ("inexact_library", "not exact", "not exact"),
         ("inexact_algorithm", "tensor cores by cuBLASLt", "not exact"),
+        ("inexact_depth", "tensor cores by cuBLASLt", "not exact"),
     ],
 )
 def test_a_library_that_is_not_exact_is_not_used_and_status_says_so(
     tmp_path, fault, at_start, after_use
 ):
     (tmp_path / f"{fault}.0").touch()
-    rows = np.concatenate([awkward_rows(4096), floats(0, 120, 4096) + 8])
+    rows = np.concatenate([awkward_rows(4088), floats(0, 120, 4088) + 8])
     env = environment("simulated", GPUSIM_FAULTS=str(tmp_path))
     with Server("--devices=cuda:0", env=env) as server, server.connect() as client:
         assert at_start in client.describe().devices["cuda:0"].description
@@ -234,3 +260,16 @@ def test_a_library_that_is_not_exact_is_not_used_and_status_says_so(
             output = client.compute("linear", arguments, {"precision": "medium"}).output
             assert_same(output, exact.forward(input, rows[:16], "medium"))
         assert after_use in client.describe().devices["cuda:0"].description
+
+
+@pytest.mark.once
+@pytest.mark.skipif(not SIMULATOR.exists(), reason="needs nvcc")
+def test_status_counts_the_products_that_the_library_declines(tmp_path):
+    x, env = floats(0, 5, 33), environment("simulated", GPUSIM_FAULTS=str(tmp_path))
+    with Server("--devices=cuda:0", env=env) as server, server.connect() as client:
+        assert "declined" not in client.describe().devices["cuda:0"].description
+        (tmp_path / "library_refuses.0").touch()
+        for _ in range(2):
+            output = client.compute("linear", {"input": x, "weight": x}, {"precision": "medium"})
+            assert_same(output.output, exact.forward(x, x, "medium"))
+        assert "declined 2 products" in client.describe().devices["cuda:0"].description

@@ -178,8 +178,7 @@ def test_a_preview_is_answered_with_sizes_and_may_come_only_once(local):
                 iter([preview] * previews), 60
             )
             sizes = compute_pb2.ComputeStreamResponse.FromString(next(answers)).result_sizes
-            # The gradient, and on a GPU also the loss, its sum and its denominator.
-            assert (sizes.host_region_bytes, sizes.gpu_region_bytes) == (80_128, 80_128 + 3 * 256)
+            assert sizes.region_bytes == 80_128  # The gradient, but not the loss.
             with pytest.raises(grpc.RpcError, match=says):
                 next(answers)
 

@@ -145,7 +145,12 @@ def open_gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
 
 
-def gpu_holding(address: int) -> Gpu:
-    ordinal = ctypes.c_int()
-    _call("cuPointerGetAttribute", ctypes.byref(ordinal), _DEVICE_ORDINAL, address)
+def has_gpu(ordinal: int) -> bool:
+    return bool(_driver().cuDeviceGet(ctypes.byref(ctypes.c_int()), ordinal) == 0)
+
+
+def gpu_holding(address: int) -> Gpu | None:
+    ordinal, pointer = ctypes.c_int(), ctypes.c_uint64(address)
+    if _driver().cuPointerGetAttribute(ctypes.byref(ordinal), _DEVICE_ORDINAL, pointer):
+        return None
     return open_gpu(ordinal.value)

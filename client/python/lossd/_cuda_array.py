@@ -69,6 +69,12 @@ class CudaArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.numpy(), dtype)
 
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __deepcopy__(self, memo: object) -> CudaArray:
+        return snapshot_of(self)
+
     def __repr__(self) -> str:
         return f"CudaArray({self.dtype}{list(self.shape)}, gpu={self.gpu})"
 
@@ -113,5 +119,8 @@ def view_of_interface(owner: Any) -> CudaArray | NDArray[Any]:
         if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
             raise ValueError("it is not C-contiguous")
     address = interface["data"][0]
-    block = Block(gpu_holding(address), address, size, interface.get("stream") or 0)
-    return CudaArray(shape, dtype, block.gpu, block, keeper=owner)
+    gpu = gpu_holding(address)
+    if gpu is None:
+        raise ValueError("CUDA's driver does not know its address")
+    block = Block(gpu, address, size, interface.get("stream") or 0)
+    return CudaArray(shape, dtype, gpu, block, keeper=owner)

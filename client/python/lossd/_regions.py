@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import logging
 import mmap
 import os
 import secrets
@@ -28,7 +29,13 @@ _MOST_BORROWED = 64
 _MOST_IDLE = 8
 _KEY_BYTES = 32
 _LEAST_GPU_BYTES = 2 << 20  # CUDA maps no less.
+_SECONDS_FOR_A_GPUS_PROOF = 10  # The server's driver may first wait for a long kernel.
 _SECONDS_AFTER_A_GPUS_FAILURE = 30
+_GOES_THROUGH_THE_HOST = (
+    "cuda:%d shares no memory with lossd for now, and goes through the host: %s"
+)
+
+_log = logging.getLogger("lossd")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +53,7 @@ class _Region:
         self.gpu = gpu
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._socket.close).atexit = False
-        self._socket.settimeout(1)
+        self._socket.settimeout(_SECONDS_FOR_A_GPUS_PROOF if gpu else 1)
         self._socket.connect(path)
         # Where the server shares no memory, another user could take the name, and so the token.
         peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -165,8 +172,14 @@ class Regions:
         try:
             # The next batch may be a little larger.
             region = _Region(path, self._authorization, size + size // 8, gpu)
-        except (OSError, AttributeError, Error):  # Some builds of Python lack memfd_create.
+        except (
+            OSError,
+            AttributeError,
+            Error,
+        ) as cause:  # Some builds of Python lack memfd_create.
             if gpu:
+                if gpu not in self._retry_at:
+                    _log.warning(_GOES_THROUGH_THE_HOST, gpu.ordinal, repr(cause))
                 self._give_up_on(gpu)
             return None
         self._open.add(region)

@@ -11,7 +11,7 @@ import numpy as np
 
 from lossd import _wire
 from lossd._calls import Call, Result
-from lossd._cuda import Block, Gpu, open_gpu
+from lossd._cuda import Block, Gpu, has_gpu, open_gpu
 from lossd._cuda_array import CudaArray, snapshot_of
 from lossd._errors import Error, local_error
 from lossd._placed import Placed, device_name
@@ -137,9 +137,9 @@ class Request:
             outputs = None
             if sizes is not None:
                 if gpu:
-                    outputs = loans.enter_context(regions.borrow(sizes.gpu_region_bytes, gpu))
-                if not outputs and sizes.host_region_bytes > MAX_UNARY_BYTES:
-                    outputs = loans.enter_context(regions.borrow(sizes.host_region_bytes))
+                    outputs = loans.enter_context(regions.borrow(sizes.region_bytes, gpu))
+                if not outputs and sizes.region_bytes > MAX_UNARY_BYTES:
+                    outputs = loans.enter_context(regions.borrow(sizes.region_bytes))
                 request.result_region = outputs.key if outputs else ""
 
             def decode(raw: bytes, pending: list[_wire.Array]) -> list[Result]:
@@ -242,10 +242,11 @@ def _gpu_of(array: _wire.Array | CudaArray) -> Gpu | None:
 def _result_gpu(ordinal: object) -> Gpu | None:
     if ordinal is None:
         return None
-    if type(ordinal) is not int or not 0 <= ordinal < 2**31:
+    number = int(ordinal) if type(ordinal) is int or isinstance(ordinal, np.integer) else -1
+    if not (0 <= number < 2**31 and has_gpu(number)):
         message = f"'results_on' is {ordinal!r}, but must be the number of a GPU in this process."
         raise local_error("INVALID_OPTION", ["results_on"], message, "pass 0 for cuda:0.")
-    return open_gpu(ordinal)
+    return open_gpu(number)
 
 
 def _share(tensors: list[_Inline], loan: Loan) -> None:

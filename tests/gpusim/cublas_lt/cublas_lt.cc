@@ -186,8 +186,10 @@ lt::Status cublasLtMatmul(lt::Object /*handle*/, lt::Object operation, const voi
                           size_t workspace_bytes, cudaStream_t stream) {
   if (Suffers("library_refuses")) return kExecutionFailed;
   const uint64_t kind = (*algorithm)[0];
-  const bool is_lossy =
-      Suffers("inexact_library") || (kind == kManyRows && Suffers("inexact_algorithm"));
+  const bool is_lossy = Suffers("inexact_library") ||
+                        (LayoutOf(a_layout).rows % 64 != 0 && LayoutOf(a_layout).rows > 2048 &&
+                         Suffers("inexact_depth")) ||
+                        (kind == kManyRows && Suffers("inexact_algorithm"));
   const bool is_allowed =
       IsAllowed(operation, LayoutOf(a_layout), LayoutOf(b_layout), LayoutOf(d_layout)) &&
       *static_cast<const float*>(alpha) == 1 && *static_cast<const float*>(beta) == 0 &&

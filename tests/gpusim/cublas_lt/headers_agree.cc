@@ -12,6 +12,8 @@ static_assert(kSuccess == CUBLAS_STATUS_SUCCESS && sizeof(Status) == sizeof(cubl
 static_assert(kComputeInFloat32 == CUBLAS_COMPUTE_32F);
 static_assert(kTransposeOfA == CUBLASLT_MATMUL_DESC_TRANSA && kTransposed == CUBLAS_OP_T);
 static_assert(kMostWorkspaceBytes == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+static_assert(kSplitsOfDepth == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK &&
+              CUBLASLT_REDUCTION_SCHEME_NONE == 0);
 static_assert(kAlignmentOfA == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES &&
               kAlignmentOfA + 1 == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES &&
               kAlignmentOfA + 2 == CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES &&

@@ -369,23 +369,19 @@ Global___ComputeStreamRequest: _TypeAlias = ComputeStreamRequest  # noqa: Y015
 
 @_typing.final
 class ResultSizes(_message.Message):
-    """The bytes that a `result_region` needs to take every result that it can."""
-
     DESCRIPTOR: _descriptor.Descriptor
 
-    HOST_REGION_BYTES_FIELD_NUMBER: _builtins.int
-    GPU_REGION_BYTES_FIELD_NUMBER: _builtins.int
-    host_region_bytes: _builtins.int
-    gpu_region_bytes: _builtins.int
+    REGION_BYTES_FIELD_NUMBER: _builtins.int
+    region_bytes: _builtins.int
+    """What a `result_region` needs to take every result that it can."""
     def __init__(
         self,
         *,
-        host_region_bytes: _builtins.int = ...,
-        gpu_region_bytes: _builtins.int = ...,
+        region_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_region_bytes", b"gpu_region_bytes", "host_region_bytes", b"host_region_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["region_bytes", b"region_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
