@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "kernels/cuda/grid.cuh"
 #include "kernels/math/outliers.h"
 
@@ -12,10 +14,10 @@ __global__ void __launch_bounds__(kBlockThreads) TakeEachTarget(const TakeTarget
     const int64_t target = args.first_class + column;
     int next = kExactSegment;
     for (int later = static_cast<int>(row) + 1 + Lane(); later < rows; later += kWarp)
-      next = args.targets[later] == target ? min(next, later) : next;
+      next = args.targets[later] == target ? std::min(next, later) : next;
     LOSSD_UNROLL
     for (int distance = 1; distance < kWarp; distance *= 2)
-      next = min(next, __shfl_xor_sync(kWholeWarp, next, distance));
+      next = std::min(next, __shfl_xor_sync(kWholeWarp, next, distance));
     if (Lane() != 0) return;
     TakeTarget(args, row, column, next == kExactSegment ? Outlier::kNone : next);
     if (column >= 0) LowerTo(args.firsts + column, row);

@@ -2,6 +2,8 @@
 // integers are float16, line after line, and zeros pad each line. Lines of zeros fill the last quad
 // of lines, so that products may take whole quads.
 
+#include <algorithm>
+
 #include "kernels/cuda/quads.cuh"
 #include "kernels/math/exact_product.h"
 
@@ -71,10 +73,11 @@ class Lines {
   LOSSD_DEVICE void RoundSlice(int slice) {
     uint32_t largest[Share::kLines] = {};
     Each<Share::kLines>([&](int line) {
-      ForEachOfLine(
-          [&](int q, int c) { largest[line] = max(largest[line], MagnitudeBits(At(line, q, c))); });
+      ForEachOfLine([&](int q, int c) {
+        largest[line] = std::max(largest[line], MagnitudeBits(At(line, q, c)));
+      });
     });
-    CombineBlock<Share>(largest, [](uint32_t a, uint32_t b) { return max(a, b); });
+    CombineBlock<Share>(largest, [](uint32_t a, uint32_t b) { return std::max(a, b); });
     uint32_t squares[Share::kLines] = {};
     Each<Share::kLines>([&](int line) {
       const Magnifier<float> magnify(FromBits(largest[line]));
@@ -162,9 +165,8 @@ class Lines {
 
   // An integer is never NaN, which spares RoundToFloat16's test.
   static LOSSD_DEVICE uint16_t ToFloat16(float integer) {
-    uint16_t bits = 0;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(integer));
-    return bits;
+    __builtin_assume(IsNumber(integer));
+    return RoundToFloat16(integer);
   }
 
   const RoundLines& args_;
