@@ -48,7 +48,8 @@ def against_pytorch(
     tensors, op, device = workload.make(), workload.op, args.torch_device
     options = {name: value for name, value in workload.options.items() if name != "precision"}
     make = functools.partial(op_step, op, options, workload.wrt, tensors, device)
-    forms = forms_of(op, make, peers, device, in_bfloat16=workload.against_bfloat16)
+    rows = len(tensors["input"])
+    forms = forms_of(op, make, peers, device, in_bfloat16=workload.against_bfloat16, rows=rows)
     with timed_engine(workload, tensors, args) as (timer, results):
         timed = race(timer, results, [form for form in forms if not form.is_default], args.turns)
     report.add_race(f"{TITLE}: {workload.name}", timed, workload.target)

@@ -63,9 +63,11 @@ def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
         torch.manual_seed(0)
         tensors, device = head(*size)(), args.torch_device
         make = functools.partial(head_step, tensors, device, in_bfloat16)
-        forms = forms_of("linear_cross_entropy", make, peers, device, in_bfloat16=in_bfloat16)
+        forms = forms_of(
+            "linear_cross_entropy", make, peers, device, in_bfloat16=in_bfloat16, rows=size[0]
+        )
         if in_bfloat16 and size != BFLOAT16_HEAD and not HAS_BFLOAT16:
-            forms = [form for form in forms if form.name == "chunked"]  # The others take minutes.
+            forms = [form for form in forms if "chunked" in form.name]  # The others take minutes.
         with ExitStack() as stack:
             lt.set_client(connected(args, stack, sharing=True)[0])
             criterion = lt.nn.LinearCrossEntropyLoss.from_pretrained(

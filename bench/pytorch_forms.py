@@ -1,5 +1,6 @@
 """The ways in which PyTorch can run an op."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -60,9 +61,10 @@ def function_in(form: str, op: str) -> Callable[..., Tensor]:
             else functools.partial(function, linear=_one_dnn_linear)
         )
     if "chunked" in form:
-        function = functools.partial(
-            F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions()
-        )
+        options = torch.nn.LinearCrossEntropyOptions()
+        if rows := form.partition(" by ")[2]:
+            options = dataclasses.replace(options, batch_chunk_size=int(rows), chunking_method=None)
+        function = functools.partial(F.linear_cross_entropy, options=options)
     return torch.compile(
         lambda **inputs: function(**inputs), dynamic=False, disable="compiled" not in form
     )
@@ -75,13 +77,16 @@ def forms_of(
     device: torch.device,
     *,
     in_bfloat16: bool = False,
+    rows: int = 0,
 ) -> list[Form]:
     """Each is made by make(form=its name)."""
     names = ["eager", "compiled"]
     if op in _PRODUCTS and device.type == "cpu" and not in_bfloat16:  # That takes oneDNN anyway.
         names += ["oneDNN", "oneDNN, compiled"]
     if op == "linear_cross_entropy" and hasattr(torch.nn, "LinearCrossEntropyOptions"):
-        names.append("chunked")
+        # In bfloat16 it also sums the chunks' losses so, and many small ones give a wrong loss.
+        has_many = in_bfloat16 and rows > 512
+        names += [f"chunked by {rows // parts}" for parts in (1, 2, 8)] if has_many else ["chunked"]
     forms = [Form(name, peers.tuned, functools.partial(make, form=name), device) for name in names]
     if in_bfloat16:
         return forms
