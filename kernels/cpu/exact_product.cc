@@ -19,8 +19,9 @@ constexpr int kPatchVectors = 3;
 static_assert(kProductRowStep % kPatchRows == 0 &&
               kProductColumnStep % (kPatchVectors * kLanes) == 0);
 
-// With no more pairs at a time, a patch's columns stay in the L1 cache for all the rows.
-constexpr int64_t kMostPairs = 192;
+// With no more pairs at a time, a patch's columns stay in or near the L1 cache for all the rows.
+constexpr int64_t kMostPairs = 384;
+constexpr int64_t kPairsAhead = 32;
 
 struct Patch {
   const int32_t* left;
@@ -64,8 +65,14 @@ HWY_NOINLINE void MultiplyPatch(const Patch patch) {
   const int32_t* left = patch.left;
   const int32_t* right = patch.right;
   const int32_t* last = right + (kVectors - 1) * patch.group_stride;
+  LOSSD_UNROLL
+  for (int r = 0; r < kPatchRows; ++r) {
+    PrefetchToL1(patch.sums + r * patch.sums_stride);
+    PrefetchToL1(patch.sums + r * patch.sums_stride + int64_t{kVectors} * kLanes - 1);
+  }
   for (int64_t pair = 0; pair < patch.pairs;
        ++pair, left += kLanes, right += kLanes, last += kLanes) {
+    PrefetchToL1(left + kPairsAhead * kLanes);
     Integers columns[kVectors];
     LOSSD_UNROLL
     for (int v = 0; v < kVectors; ++v) columns[v] = hn::LoadU(tag, right + v * patch.group_stride);
