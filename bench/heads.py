@@ -74,5 +74,5 @@ def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
                 tensors["linear_weight"], freeze=False, precision=precision
             )
             step = remote_step(criterion, tensors)
-            results = {**step(), "weight": criterion.weight.pull()}
+            results = {**step(), "weight": criterion.linear.weight.pull()}
             report.add_race(name, race(timer_of(step, HOST), results, forms, args.turns), target)

@@ -28,7 +28,7 @@ def head_step(size: tuple[int, int, int] = (1024, 768, 50_257), *, sharded: bool
 
 def table_step(*, sharded: bool) -> Step:
     size = tables.ONE.rows, tables.ONE.width
-    collection = lt.nn.EmbeddingBagCollection({"table": size}, sharded=sharded)
+    collection = lt.nn.EmbeddingBagCollection({"table": size}, sparse=True, sharded=sharded)
     return tables.remote_step(tables.ONE, collection)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
@@ -16,7 +17,7 @@ from peers import Peers
 from processes import connected
 from race import Form, race
 from report import Report, Row
-from timing import HOST, speed_up, time_in_turns, timer_of
+from timing import HOST, Timer, speed_up, time_in_turns, timer_of
 from workloads import Step, Tables, Tensors
 
 ONE = Tables(count=1, rows=1_000_000, width=128, bags=4096, length=20)
@@ -33,6 +34,7 @@ STEPS = {
     "A table's step by TCP, with plain Adagrad": (ELEMENTWISE, False, 0.6),
 }
 GROWTH, MOST_GROWTH = "A table's step by TCP, as the table grows", 1.5
+MODULES, MOST_FOR_MODULES = "The client's time for a step, as separate modules are added", 12
 
 
 def step_of(
@@ -94,12 +96,36 @@ def time_growth(args: argparse.Namespace) -> Row:
         lt.set_client(connected(args, stack, sharing=False)[0])
         timers = []
         for rows in (ONE.rows, 10 * ONE.rows):
-            tables = lt.nn.EmbeddingBagCollection({"table": (rows, ONE.width)})
+            tables = lt.nn.EmbeddingBagCollection({"table": (rows, ONE.width)}, sparse=True)
             work = dataclasses.replace(ELEMENTWISE, rows=rows)
             timers.append(timer_of(remote_step(work, tables), HOST))
         times = time_in_turns(timers, args.turns)
     medians = [statistics.median(each) for each in times]
     return Row(GROWTH, medians, speed_up(*times), MOST_GROWTH, target_is_most=True)
+
+
+def modules_timer(count: int) -> Timer:
+    """The client's own processor time, in all its threads, without its waits for the server."""
+    tables = torch.nn.ModuleList(lt.nn.Embedding(10, 4) for _ in range(count))
+    optimizer, ids = lt.optim.AdamW(tables.parameters()), torch.tensor([1, 2])
+
+    def step() -> float:
+        start = time.process_time()
+        optimizer.zero_grad()
+        torch.stack([table(ids) for table in tables]).sum().backward()  # type: ignore[no-untyped-call]
+        torch.nn.utils.clip_grad_norm_(tables.parameters(), 1)
+        optimizer.step()
+        return time.process_time() - start
+
+    return lambda calls: [step() for _ in range(calls)]
+
+
+def time_modules(args: argparse.Namespace) -> Row:
+    with ExitStack() as stack:
+        lt.set_client(connected(args, stack, sharing=False)[0])
+        times = time_in_turns([modules_timer(100), modules_timer(1000)], args.turns)
+    medians = [statistics.median(each) for each in times]
+    return Row(MODULES, medians, speed_up(*times), MOST_FOR_MODULES, target_is_most=True)
 
 
 def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
@@ -111,7 +137,7 @@ def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
         with ExitStack() as stack:
             lt.set_client(connected(args, stack, sharing=sharing)[0])
             weights = {str(number): weight for number, weight in enumerate(work.weights())}
-            tables = lt.nn.EmbeddingBagCollection.from_pretrained(weights, freeze=False)
+            tables = lt.nn.EmbeddingBagCollection.from_pretrained(weights, False, sparse=True)
             step = remote_step(work, tables)
             step()
             results = {"weight": tables[str(work.count - 1)].weight.pull()}
@@ -119,3 +145,6 @@ def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
     report.start_table("1M rows", "10M rows")
     if report.wants(GROWTH):
         report.add(time_growth(args))
+    report.start_table("100 modules", "1,000 modules")
+    if report.wants(MODULES):
+        report.add(time_modules(args))

@@ -27,7 +27,7 @@ class Recommender(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.bags = lt.nn.EmbeddingBagCollection(
-            {table: (rows, WIDTH) for table, rows in ROWS.items()}, std=0.1
+            {table: (rows, WIDTH) for table, rows in ROWS.items()}, std=0.1, sparse=True
         )
         self.top = torch.nn.Sequential(
             torch.nn.Linear(len(ROWS) * WIDTH, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)

@@ -25,7 +25,7 @@ class ReID(torch.nn.Module):
         self.backbone = torch.nn.Sequential(
             torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 32)
         )
-        self.head = lt.nn.LinearCrossEntropyLoss(32, 10, class_weight=class_weight)
+        self.head = lt.nn.LinearCrossEntropyLoss(32, 10, bias=True, weight=class_weight)
         self.triplet = lt.nn.BatchHardTripletLoss(margin=0.3)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:

@@ -117,12 +117,16 @@ add_library(lossd_engine STATIC
   engine/checked_call.cc
   engine/computation.cc
   engine/contents.cc
+  engine/edits.cc
   engine/execution.cc
+  engine/held_gradients.cc
+  engine/optimizer_state.cc
   engine/placement.cc
   engine/reading.cc
   engine/residents.cc
   engine/sharding.cc
   engine/shared_tensors.cc
+  engine/task.cc
   engine/tensor_checks.cc)
 target_link_libraries(lossd_engine PUBLIC lossd_jobs lossd_ops)
 

@@ -137,7 +137,7 @@ Result<Gradients> Accumulation::Take() && {
 Violation MovedMeanwhile(const std::string& argument) {
   return {.reason = reason::kStaleVersion,
           .arguments = {argument},
-          .message = Quote(argument) + " has moved, while the request was on its way.",
+          .message = Quote(argument) + " was moved or cast, while the request was on its way.",
           .fix = "send the request again."};
 }
 

@@ -13,7 +13,7 @@ namespace lossd::server {
 void CheckAccumulated(const Call& call, const std::optional<Ticket>& ticket,
                       const CheckedCall& checked, Violations& violations);
 
-// Adds a request's calls to a private copy of its rank's gradients, in their order.
+// Adds a request's calls to a private copy of the gradients that they add to, in their order.
 class Accumulation {
  public:
   Accumulation(Gradients earlier, bool has_several_ranks, Claimant claimant)
@@ -48,7 +48,7 @@ class Accumulation {
 // Words a lack of memory as one for the gradient of the call's resident `argument`.
 Error ForGradient(Error error, const CheckedCall& call, const std::string& argument);
 
-// For a resident that has moved since the request was admitted.
+// For a resident that has been moved or cast since the request was admitted.
 Violation MovedMeanwhile(const std::string& argument);
 
 }  // namespace lossd::server

@@ -83,7 +83,8 @@ class Running : public std::enable_shared_from_this<Running> {
         (argument.IsCut() || layout.IsCut()) && layout != admitted->values.layout();
     const bool has_left =
         (*now)->values.On(&call.home()) == nullptr && admitted->values.On(&call.home()) != nullptr;
-    if (is_cut_anew || has_left) return MovedMeanwhile(argument.name);
+    const bool is_cast = (*now)->info.dtype != admitted->info.dtype;
+    if (is_cut_anew || has_left || is_cast) return MovedMeanwhile(argument.name);
     argument.resident = *now;
     if (TensorMemory input = InputOf(call, argument); !input.buffers.empty())
       call.inputs[index] = std::move(input);
@@ -100,7 +101,12 @@ class Running : public std::enable_shared_from_this<Running> {
     }
     if (!error.violations.empty()) return error;
     if (!ticket_) return Ok{};
-    LOSSD_ASSIGN_OR_RETURN(Gradients earlier, engine_.trainer().GradientsOf(*ticket_));
+    std::vector<std::string> trained;
+    for (const AdmittedCall& call : calls_) {
+      for (const std::string& name : call.bound.accumulated)
+        trained.push_back(FindNamed(call.arguments, name)->resident->info.incarnation);
+    }
+    LOSSD_ASSIGN_OR_RETURN(Gradients earlier, engine_.trainer().GradientsOf(*ticket_, trained));
     accumulation_.emplace(std::move(earlier), engine_.trainer().HasSeveralRanks(ticket_->group),
                           arrival_.claimant);
     return Ok{};
@@ -227,7 +233,7 @@ Result<CheckedRequest> CheckRequest(const Engine& engine, const ComputeRequest& 
     return TooMany("calls", "entries", request.calls.size(), kMaxCalls, "send several requests.");
   }
   // Before the calls, so that a trainer whose group is gone is told that.
-  if (request.ticket) LOSSD_RETURN_IF_ERROR(engine.trainer().GradientsOf(*request.ticket));
+  if (request.ticket) LOSSD_RETURN_IF_ERROR(engine.trainer().GradientsOf(*request.ticket, {}));
   Error error;
   const Result<const Pool*> pool = engine.pools.FindPool(request.pool);
   const Result<Device*> default_device =

@@ -16,13 +16,7 @@ namespace {
 
 // The type and shape that new values of `part` must have.
 Result<Operand> Expected(const Engine& engine, const Part& part, const Resident& resident) {
-  LOSSD_RETURN_IF_ERROR(CheckWritable(resident, "overwritten"));
-  if (resident.devices.size() > 1 && resident.shards.empty()) {
-    return Violation{.reason = reason::kDeviceMismatch,
-                     .arguments = {"name"},
-                     .message = Quote(resident.name) + " is replicated, so cannot be overwritten.",
-                     .fix = "move it to one device, write it, and replicate it again."};
-  }
+  LOSSD_RETURN_IF_ERROR(CheckChangeable(resident, "overwritten"));
   if (part.state.empty()) return Operand{Quote(resident.name), resident.dtype, resident.shape};
   LOSSD_ASSIGN_OR_RETURN(const GroupState group, engine.trainer().StateOf(resident));
   LOSSD_ASSIGN_OR_RETURN(Shape shape, group.optimizer->StateShape(resident, part.state));
@@ -83,6 +77,41 @@ Result<Resident> Replace(const Engine& engine, const Part& part, TensorMemory va
 }
 
 }  // namespace
+
+Status FoundPart::CheckRows(RowRange rows) const {
+  const int64_t count = shape.empty() ? 0 : shape[0];
+  if (!shape.empty() && rows.first >= 0 && rows.count >= 0 && rows.count <= count - rows.first)
+    return Ok{};
+  return Violation{.reason = reason::kIndexOutOfRange,
+                   .arguments = {"rows"},
+                   .message = absl::StrCat("'rows' is no range of the ", count, " rows of ",
+                                           Quote(owner->info.name), "."),
+                   .fix = "give a start and a stop, in that order, from 0 to the number of rows."};
+}
+
+Result<FoundPart> FindPart(const Engine& engine, const Part& part) {
+  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine.store().Find(part.resident));
+  const Resident& info = stored->info;
+  if (part.state.empty()) return FoundPart{stored, info.dtype, info.shape, stored->values};
+  const auto found = stored->optimizer.tensors.find(part.state);
+  if (found != stored->optimizer.tensors.end())
+    return FoundPart{stored, DType::kFloat32, found->second.shape, found->second.memory};
+  return Violation{
+      .reason = reason::kTensorNotFound,
+      .arguments = {"state"},
+      .message = absl::StrCat(Quote(info.name), " has no optimizer state ", Quote(part.state), "."),
+      .fix = "ask GetTensor which it has; its first step makes them."};
+}
+
+Status CheckChangeable(const Resident& resident, const std::string& deed) {
+  LOSSD_RETURN_IF_ERROR(CheckWritable(resident, deed));
+  if (resident.devices.size() == 1 || !resident.shards.empty()) return Ok{};
+  return Violation{
+      .reason = reason::kDeviceMismatch,
+      .arguments = {"name"},
+      .message = absl::StrCat(Quote(resident.name), " is replicated, so cannot be ", deed, "."),
+      .fix = "move it to one device, write it, and replicate it again."};
+}
 
 Result<TensorMemory> PrepareOverwrite(const Engine& engine, const Part& part,
                                       const InlineTensor& tensor) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
 
@@ -21,9 +20,9 @@ Result<SharedBytes> CopyOut(const TensorMemory& memory, int64_t offset, int64_t 
 
 }  // namespace
 
-void Reading::Start(const Engine& engine, Part part, const Cancellation& cancellation,
-                    Done<std::shared_ptr<Reading>> done) {
-  const std::shared_ptr<Reading> reading(new Reading(engine, std::move(part)));
+void Reading::Start(const Engine& engine, Part part, std::optional<RowRange> rows,
+                    const Cancellation& cancellation, Done<std::shared_ptr<Reading>> done) {
+  const std::shared_ptr<Reading> reading(new Reading(engine, std::move(part), rows));
   reading->TakeHold(cancellation, [reading, done = std::move(done)](Result<Hold> hold) mutable {
     if (!hold.ok()) return done(std::move(hold).error());
     *hold = {};
@@ -33,6 +32,7 @@ void Reading::Start(const Engine& engine, Part part, const Cancellation& cancell
 
 void Reading::Read(int64_t offset, int64_t size, const Cancellation& cancellation,
                    Done<SharedBytes> done) {
+  offset += skipped_bytes_;
   auto copy = [=, done = std::move(done)](Result<Hold> hold) mutable {
     if (!hold.ok()) return done(std::move(hold).error());
     Result<SharedBytes> piece = CopyOut(hold->memory, offset, size);
@@ -70,22 +70,16 @@ void Reading::TakeHold(const Cancellation& cancellation, Done<Hold> done) {
 }
 
 Result<TensorMemory> Reading::FindFirst() {
-  LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, engine_.store().Find(part_.resident));
-  info_ = stored->info;
-  std::vector<BufferPtr> pieces = stored->values.Pieces();
-  if (!part_.state.empty()) {
-    const auto found = stored->optimizer.tensors.find(part_.state);
-    if (found == stored->optimizer.tensors.end()) {
-      return Violation{.reason = reason::kTensorNotFound,
-                       .arguments = {"state"},
-                       .message = absl::StrCat(Quote(info_.name), " has no optimizer state ",
-                                               Quote(part_.state), "."),
-                       .fix = "ask GetTensor which it has; its first step makes them."};
-    }
-    info_.dtype = DType::kFloat32;
-    info_.shape = found->second.shape;
-    pieces = found->second.memory.Pieces();
+  LOSSD_ASSIGN_OR_RETURN(const FoundPart found, FindPart(engine_, part_));
+  info_ = found.owner->info;
+  info_.dtype = found.dtype;
+  info_.shape = found.shape;
+  if (rows_) {
+    LOSSD_RETURN_IF_ERROR(found.CheckRows(*rows_));
+    info_.shape[0] = rows_->count;
+    skipped_bytes_ = rows_->first * found.RowBytes();
   }
+  const std::vector<BufferPtr> pieces = found.memory.Pieces();
   device_ = pieces[0]->device;
   first_pieces_.assign(pieces.begin(), pieces.end());
   return TensorMemory{pieces, /*is_sharded=*/true};

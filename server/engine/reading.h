@@ -12,13 +12,10 @@ namespace lossd::server {
 // that ends a step. Thread-safe.
 class Reading : public std::enable_shared_from_this<Reading> {
  public:
-  template <class T>
-  using Done = absl::AnyInvocable<void(Result<T>)>;
+  static void Start(const Engine& engine, Part part, std::optional<RowRange> rows,
+                    const Cancellation& cancellation, Done<std::shared_ptr<Reading>> done);
 
-  static void Start(const Engine& engine, Part part, const Cancellation& cancellation,
-                    Done<std::shared_ptr<Reading>> done);
-
-  // With the part's type and shape.
+  // With the type and shape of what is read.
   const Resident& info() const { return info_; }
   const Device& device() const { return *device_; }
   int64_t size() const { return ByteCount(info_.dtype, info_.shape); }
@@ -35,7 +32,8 @@ class Reading : public std::enable_shared_from_this<Reading> {
     TensorMemory memory;
   };
 
-  Reading(Engine engine, Part part) : engine_(std::move(engine)), part_(std::move(part)) {}
+  Reading(Engine engine, Part part, std::optional<RowRange> rows)
+      : engine_(std::move(engine)), part_(std::move(part)), rows_(rows) {}
 
   void TakeHold(const Cancellation& cancellation, Done<Hold> done);
   Result<TensorMemory> FindFirst();
@@ -43,6 +41,8 @@ class Reading : public std::enable_shared_from_this<Reading> {
 
   const Engine engine_;
   const Part part_;
+  const std::optional<RowRange> rows_;
+  int64_t skipped_bytes_ = 0;
   Resident info_;
   const Device* device_ = nullptr;
   std::vector<std::weak_ptr<Buffer>> first_pieces_;

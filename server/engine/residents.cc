@@ -1,63 +1,16 @@
 #include "server/engine/residents.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "common/macros.h"
 #include "common/text.h"
-#include "server/engine/admission.h"
 #include "server/engine/placement.h"
 #include "server/engine/tensor_checks.h"
 #include "server/ops/initializers.h"
-#include "server/runtime/phase.h"
 
 namespace lossd::server {
 namespace {
-
-// Work that has been checked and admitted.
-struct Task {
-  struct Fill {
-    Device* device;
-    std::function<Status(Stream&)> write;  // Only to new buffers.
-    std::shared_ptr<void> load;            // Counts it on its device.
-    Status status = Ok{};
-  };
-
-  std::vector<Fill> fills;
-  std::function<Result<Resident>()> commit;  // Changes the store.
-};
-
-Result<Resident> Conclude(const Task& task, const Cancellation& cancellation) {
-  for (const Task::Fill& fill : task.fills) LOSSD_RETURN_IF_ERROR(fill.status);
-  LOSSD_RETURN_IF_ERROR(cancellation.Check());
-  return task.commit();
-}
-
-void Start(const Engine& engine, Result<Task> prepared, const Cancellation& cancellation,
-           ResidentDone done) {
-  if (!prepared.ok()) return done(std::move(prepared).error());
-  auto task = std::make_unique<Task>(*std::move(prepared));
-  Phase phase;
-  std::set<Device*> counted;
-  for (Task::Fill& fill : task->fills) {
-    if (counted.insert(fill.device).second) {
-      Result<std::shared_ptr<void>> load = JoinQueue(*fill.device, engine.max_queued_calls);
-      if (!load.ok()) return done(std::move(load).error());
-      fill.load = *std::move(load);
-    }
-    phase.Add(*fill.device, [&fill](const DeviceTurn& turn) {
-      fill.status = turn.ok() ? fill.write(*turn) : turn.error();
-      return TaskState::kDone;
-    });
-  }
-  std::move(phase).Run(cancellation,
-                       [task = std::move(task), cancellation, done = std::move(done)]() mutable {
-                         Result<Resident> result = Conclude(*task, cancellation);
-                         task.reset();  // Frees what it held before the client hears back.
-                         done(std::move(result));
-                       });
-}
 
 Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement& placement,
                         const std::string& blamed) {
@@ -71,15 +24,15 @@ Result<NewTensor> Admit(const Engine& engine, NewTensor tensor, const Placement&
   return tensor;
 }
 
-Result<Task> PrepareCreate(const Engine& engine, const CreateRequest& request,
-                           const Cancellation& cancellation) {
+Result<Task<Resident>> PrepareCreate(const Engine& engine, const CreateRequest& request,
+                                     const Cancellation& cancellation) {
   LOSSD_RETURN_IF_ERROR(CheckLayout("shape", request.dtype, request.shape));
   LOSSD_ASSIGN_OR_RETURN(FillKernels fill,
                          BindInitializer(request.initializer, request.dtype, request.shape));
   LOSSD_ASSIGN_OR_RETURN(
       NewTensor tensor,
       Admit(engine, {request.naming, request.dtype, request.shape}, request.placement, "shape"));
-  Task task = {.commit = [=] { return Commit(engine, tensor); }};
+  Task<Resident> task = {.commit = [=] { return Commit(engine, tensor); }};
   for (const RowRange& rows : tensor.values.layout().Ranges(RowsOf(request.shape).count)) {
     const BufferPtr& buffer = tensor.values.buffers[task.fills.size()];
     task.fills.push_back({buffer->device, [=](Stream& stream) {
@@ -98,30 +51,6 @@ Violation InTraining(const Resident& resident) {
           .fix = "take it out of its group first, or replicate a copy."};
 }
 
-// A tensor in another layout. It shares the buffers that are in place; `task` fills the others.
-Result<TensorMemory> Rearrange(const TensorMemory& from, const Layout& to, DType dtype,
-                               const Shape& shape, const Resident& resident, MemoryPart part,
-                               Task& task) {
-  const Rows rows = RowsOf(shape);
-  const std::vector<RowRange> held = from.layout().Ranges(rows.count);
-  TensorMemory memory = {.is_sharded = to.is_sharded};
-  for (const RowRange& range : to.Ranges(rows.count)) {
-    Device* const device = to.devices[memory.buffers.size()];
-    const auto there = std::ranges::find(from.buffers, device, &Buffer::device);
-    if (there != from.buffers.end() && held[there - from.buffers.begin()] == range) {
-      memory.buffers.push_back(*there);
-      continue;
-    }
-    LOSSD_ASSIGN_OR_RETURN(
-        const TensorMemory fresh,
-        AllocatePart({{device}}, dtype, {range.count, rows.width}, resident, part, "name"));
-    const BufferPtr buffer = memory.buffers.emplace_back(fresh.buffers[0]);
-    const int64_t offset = ByteCount(dtype, {{range.first, rows.width}});
-    task.fills.push_back({device, [=](Stream&) { return from.CopyTo(*buffer, offset); }});
-  }
-  return memory;
-}
-
 // With the replicas that it has already.
 Layout WithReplicasOf(const TensorMemory& values, const std::vector<Device*>& devices) {
   Layout layout = values.layout().IsCut() ? Layout() : Layout{values.layout().devices};
@@ -132,17 +61,19 @@ Layout WithReplicasOf(const TensorMemory& values, const std::vector<Device*>& de
 }
 
 // The resident must be held still.
-Result<Task> PrepareCopies(const Engine& engine, const StoredPtr& source, const Layout& layout) {
+Result<Task<Resident>> PrepareCopies(const Engine& engine, const StoredPtr& source,
+                                     const Layout& layout) {
   const Resident& info = source->info;
   const ActingFor acting(engine.NewClaimant());
-  Task task;
-  LOSSD_ASSIGN_OR_RETURN(
-      const TensorMemory values,
-      Rearrange(source->values, layout, info.dtype, info.shape, info, MemoryPart::kWeights, task));
+  Task<Resident> task;
+  LOSSD_ASSIGN_OR_RETURN(const TensorMemory values,
+                         Rearrange(source->values, layout, info.dtype, info.shape, info,
+                                   MemoryPart::kWeights, task.fills));
   OptimizerState state = source->optimizer;
   for (auto& [name, tensor] : state.tensors) {
-    LOSSD_ASSIGN_OR_RETURN(tensor.memory, Rearrange(tensor.memory, layout, DType::kFloat32,
-                                                    tensor.shape, info, MemoryPart::kState, task));
+    LOSSD_ASSIGN_OR_RETURN(tensor.memory,
+                           Rearrange(tensor.memory, layout, DType::kFloat32, tensor.shape, info,
+                                     MemoryPart::kState, task.fills));
   }
   const auto change = [=](StoredTensor& tensor) -> Status {
     // Replicas that another request has made meanwhile stay.
@@ -163,23 +94,8 @@ Result<Task> PrepareCopies(const Engine& engine, const StoredPtr& source, const 
   return task;
 }
 
-// No step may come between a copy's start and its commit.
-void StartHeldStill(const Engine& engine, const std::string& name,
-                    std::function<Result<Task>()> prepare, const Cancellation& cancellation,
-                    ResidentDone done) {
-  auto start = [engine, prepare = std::move(prepare), cancellation,
-                done = std::move(done)](Result<Access::Grant> grant) mutable {
-    if (!grant.ok()) return done(std::move(grant).error());
-    Start(engine, prepare(), cancellation,
-          [grant = *std::move(grant), done = std::move(done)](Result<Resident> result) mutable {
-            grant.reset();
-            done(std::move(result));
-          });
-  };
-  engine.store().access().Acquire(Access::Mode::kHoldStill, {name}, cancellation, std::move(start));
-}
-
-Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Placement& to) {
+Result<Task<Resident>> PrepareMove(const Engine& engine, const ResidentRef& ref,
+                                   const Placement& to) {
   if (to.device.empty() && !to.sharded) {
     return Violation{.reason = reason::kMissingArgument,
                      .arguments = {"device"},
@@ -192,8 +108,8 @@ Result<Task> PrepareMove(const Engine& engine, const ResidentRef& ref, const Pla
   return PrepareCopies(engine, source, layout);
 }
 
-Result<Task> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
-                              const std::string& name) {
+Result<Task<Resident>> PrepareReplicate(const Engine& engine, const ResidentRef& ref,
+                                        const std::string& name) {
   LOSSD_ASSIGN_OR_RETURN(const Pool* const pool,
                          engine.pools.FindPool(name.empty() ? "default" : name));
   const std::vector<Device*> devices = pool->HealthyDevices();
@@ -215,6 +131,29 @@ Result<TensorMemory> AllocatePart(const Layout& layout, DType dtype, const Shape
                  layout.IsCut() ? who + ", " + layout.Describe() : who);
 }
 
+Result<TensorMemory> Rearrange(const TensorMemory& from, const Layout& to, DType dtype,
+                               const Shape& shape, const Resident& resident, MemoryPart part,
+                               std::vector<Fill>& fills) {
+  const Rows rows = RowsOf(shape);
+  const std::vector<RowRange> held = from.layout().Ranges(rows.count);
+  TensorMemory memory = {.is_sharded = to.is_sharded};
+  for (const RowRange& range : to.Ranges(rows.count)) {
+    Device* const device = to.devices[memory.buffers.size()];
+    const auto there = std::ranges::find(from.buffers, device, &Buffer::device);
+    if (there != from.buffers.end() && held[there - from.buffers.begin()] == range) {
+      memory.buffers.push_back(*there);
+      continue;
+    }
+    LOSSD_ASSIGN_OR_RETURN(
+        const TensorMemory fresh,
+        AllocatePart({{device}}, dtype, {range.count, rows.width}, resident, part, "name"));
+    const BufferPtr buffer = memory.buffers.emplace_back(fresh.buffers[0]);
+    const int64_t offset = ByteCount(dtype, {{range.first, rows.width}});
+    fills.push_back({device, [=](Stream&) { return from.CopyTo(*buffer, offset); }});
+  }
+  return memory;
+}
+
 Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const Placement& placement,
                              const InlineTensor& tensor) {
   LOSSD_RETURN_IF_ERROR(CheckInline("tensor", tensor));
@@ -232,21 +171,21 @@ Result<Resident> Commit(const Engine& engine, NewTensor tensor) {
 
 void Create(const Engine& engine, const CreateRequest& request, const Cancellation& cancellation,
             ResidentDone done) {
-  Start(engine, PrepareCreate(engine, request, cancellation), cancellation, std::move(done));
+  StartTask(engine, PrepareCreate(engine, request, cancellation), cancellation, std::move(done));
 }
 
 void Move(const Engine& engine, const ResidentRef& ref, const Placement& to,
           const Cancellation& cancellation, ResidentDone done) {
-  StartHeldStill(
-      engine, ref.name, [=] { return PrepareMove(engine, ref, to); }, cancellation,
-      std::move(done));
+  StartHolding<Resident>(
+      engine, Holding::kStill, {ref.name}, [=] { return PrepareMove(engine, ref, to); },
+      cancellation, std::move(done));
 }
 
 void Replicate(const Engine& engine, const ResidentRef& ref, const std::string& pool,
                const Cancellation& cancellation, ResidentDone done) {
-  StartHeldStill(
-      engine, ref.name, [=] { return PrepareReplicate(engine, ref, pool); }, cancellation,
-      std::move(done));
+  StartHolding<Resident>(
+      engine, Holding::kStill, {ref.name}, [=] { return PrepareReplicate(engine, ref, pool); },
+      cancellation, std::move(done));
 }
 
 }  // namespace lossd::server

@@ -5,8 +5,7 @@
 
 #include <string>
 
-#include "absl/functional/any_invocable.h"
-#include "server/engine/request.h"
+#include "server/engine/task.h"
 #include "server/store/memory_errors.h"
 
 namespace lossd::server {
@@ -22,8 +21,13 @@ Result<NewTensor> PreparePut(const Engine& engine, const Naming& naming, const P
                              const InlineTensor& tensor);
 Result<Resident> Commit(const Engine& engine, NewTensor tensor);
 
-// Runs once: before the function below returns, or later on a device's thread.
-using ResidentDone = absl::AnyInvocable<void(Result<Resident>)>;
+using ResidentDone = Done<Resident>;
+
+// A tensor in another layout. It shares the buffers that are in place, and adds `fills` for the
+// rest.
+Result<TensorMemory> Rearrange(const TensorMemory& from, const Layout& to, DType dtype,
+                               const Shape& shape, const Resident& resident, MemoryPart part,
+                               std::vector<Fill>& fills);
 
 struct CreateRequest {
   Naming naming;

@@ -71,23 +71,47 @@ Part Decode(const v1::Overwrite& overwrite) {
   return {FromProto(overwrite.resident()), overwrite.state()};
 }
 
+RowRange Decode(const v1::Rows& rows) {
+  const bool is_range = 0 <= rows.start() && rows.start() <= rows.stop();
+  return {rows.start(), is_range ? rows.stop() - rows.start() : -1};
+}
+
 Ticket Decode(const v1::Ticket& ticket) {
   return {ticket.group(), ticket.step(), ticket.rank(), ticket.epoch(), ticket.sequence()};
 }
 
 JoinRequest Decode(const v1::JoinGroupRequest& request) {
   JoinRequest join = {.optimizer = request.optimizer(),
-                      .rank = request.rank(),
-                      .ranks = request.ranks(),
-                      .lease = request.lease()};
+                      .seat = {.rank = request.rank(),
+                               .ranks = request.ranks(),
+                               .lease = request.lease(),
+                               .keep_gradients = request.keep_gradients()},
+                      .take = request.take()};
+  if (request.rest() == v1::REST_AS_ZEROS) join.seat.rest = Rest::kAsZeros;
+  if (request.rest() == v1::REST_UNCOUNTED) join.seat.rest = Rest::kUncounted;
   for (const v1::ResidentRef& ref : request.parameters()) join.parameters.push_back(FromProto(ref));
   return join;
 }
 
 Hyperparameters Decode(const v1::StepRequest& request) {
-  Hyperparameters decoded = {FromProto(request.options())};
+  Hyperparameters decoded = {.options = FromProto(request.options()),
+                             .only_overrides = request.only_overrides()};
   for (const auto& [name, own] : request.overrides())
-    decoded.overrides[name] = FromProto(own.options());
+    decoded.overrides[name] = {FromProto(own.options()), own.dense(), own.zeros_if_none()};
+  return decoded;
+}
+
+LoadStateRequest Decode(const v1::LoadOptimizerStateRequest& request) {
+  LoadStateRequest decoded = {.group = request.group(), .lease = request.lease()};
+  if (request.has_recorded_steps()) decoded.recorded_steps = request.recorded_steps();
+  for (const v1::NewState& proto : request.states()) {
+    NewState state = {.parameter = FromProto(proto.parameter()),
+                      .steps = proto.steps(),
+                      .keep = ToVector(proto.keep()),
+                      .set_aside = ToVector(proto.set_aside())};
+    for (const auto& [name, source] : proto.tensors()) state.tensors[name] = FromProto(source);
+    decoded.states.push_back(std::move(state));
+  }
   return decoded;
 }
 

@@ -6,7 +6,7 @@
 
 #include "lossd/v1/compute.pb.h"
 #include "server/engine/contents.h"
-#include "server/engine/residents.h"
+#include "server/engine/optimizer_state.h"
 
 namespace lossd::server {
 
@@ -21,9 +21,11 @@ Naming Decode(const v1::Naming& naming);
 Placement Decode(const v1::Placement& placement);
 CreateRequest Decode(const v1::CreateTensorRequest& request);
 Part Decode(const v1::Overwrite& overwrite);
+RowRange Decode(const v1::Rows& rows);
 Ticket Decode(const v1::Ticket& ticket);
 JoinRequest Decode(const v1::JoinGroupRequest& request);
 Hyperparameters Decode(const v1::StepRequest& request);
+LoadStateRequest Decode(const v1::LoadOptimizerStateRequest& request);
 
 }  // namespace lossd::server
 

@@ -95,7 +95,8 @@ RawWriteReactor* ServeRead(const Backend& backend, Context& context, const Resul
                            const v1::ReadTensorRequest& request) {
   return SendReply(context, backend.stalls, [&](const Cancellation& cancellation, Respond respond) {
     if (!engine.ok()) return respond(engine.error());
-    Reading::Start(*engine, {FromProto(request.resident()), request.state()}, cancellation,
+    const auto rows = request.has_rows() ? std::optional(Decode(request.rows())) : std::nullopt;
+    Reading::Start(*engine, {FromProto(request.resident()), request.state()}, rows, cancellation,
                    [&backend, respond = std::move(respond)](auto reading) mutable {
                      respond(ReadReply(backend.replies, std::move(reading)));
                    });

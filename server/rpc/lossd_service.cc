@@ -1,5 +1,6 @@
 #include "lossd/v1/service.grpc.pb.h"
 #include "proto/convert.h"
+#include "server/engine/edits.h"
 #include "server/engine/placement.h"
 #include "server/rpc/encode.h"
 #include "server/rpc/exchanges.h"
@@ -14,13 +15,6 @@ namespace {
 using LossdRoutes = Routes<v1::LossdService>;
 
 constexpr size_t kPageSize = 1000;
-
-template <class Response>
-auto WithResident(UnaryOf<Response>& call) {
-  return call.Answerer([](const Resident& resident, Response& response) {
-    *response.mutable_resident() = ToProto(resident);
-  });
-}
 
 void AddComputing(LossdRoutes& routes, const Backend& backend) {
   routes.AddUnary<v1::DescribeRequest, v1::DescribeResponse>(
@@ -68,6 +62,28 @@ void AddMaking(LossdRoutes& routes) {
   routes.AddUnary<v1::DeleteTensorRequest, v1::DeleteTensorResponse>(
       "DeleteTensor", [](const auto& request, auto& call) {
         call.Answerer()(call.engine().store().Delete(FromProto(request.resident())));
+      });
+}
+
+void AddEditing(LossdRoutes& routes) {
+  routes.AddUnary<v1::CopyTensorRequest, v1::CopyTensorResponse>(
+      "CopyTensor", [](const auto& request, auto& call) {
+        std::optional<DType> dtype;
+        if (request.dtype() != v1::D_TYPE_UNSPECIFIED) dtype = FromProto(request.dtype());
+        Copy(call.engine(), {FromProto(request.source()), request.state()}, dtype,
+             Decode(request.naming()), call.cancellation(), WithResident(call));
+      });
+  routes.AddUnary<v1::CastTensorRequest, v1::CastTensorResponse>(
+      "CastTensor", [](const auto& request, auto& call) {
+        Cast(call.engine(), FromProto(request.resident()), FromProto(request.dtype()),
+             call.cancellation(), WithResident(call));
+      });
+  routes.AddUnary<v1::WriteRowsRequest, v1::WriteRowsResponse>(
+      "WriteRows", [](const auto& request, auto& call) {
+        std::vector<RowRange> rows;
+        for (const v1::Rows& each : request.rows()) rows.push_back(Decode(each));
+        WriteRows(call.engine(), Decode(request.target()), rows, FromProto(request.source()),
+                  call.cancellation(), WithResident(call));
       });
 }
 
@@ -122,6 +138,7 @@ ServicePtr MakeLossdService(const Backend& backend, LeaseStreams& lease_streams)
   auto routes = std::make_unique<LossdRoutes>(backend);
   AddComputing(*routes, backend);
   AddMaking(*routes);
+  AddEditing(*routes);
   AddLooking(*routes, backend);
   AddLeases(*routes, lease_streams);
   return routes;

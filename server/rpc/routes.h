@@ -8,6 +8,7 @@
 
 #include "common/macros.h"
 #include "google/protobuf/descriptor.h"
+#include "proto/convert.h"
 #include "server/rpc/parse.h"
 #include "server/rpc/tensor_streams.h"
 #include "server/rpc/unary.h"
@@ -87,6 +88,14 @@ class Routes final : public Generated::Service {
 
   const Backend& backend_;
 };
+
+// Answers a call whose response is one resident.
+template <class Response>
+auto WithResident(UnaryOf<Response>& call) {
+  return call.Answerer([](const Resident& resident, Response& response) {
+    *response.mutable_resident() = ToProto(resident);
+  });
+}
 
 }  // namespace lossd::server
 

@@ -86,11 +86,10 @@ Result<SharedBytes> TensorMemory::Download(int64_t offset, int64_t count) const 
   return SharedBytes{*joined, joined};
 }
 
-Status TensorMemory::CopyTo(const Buffer& to, int64_t offset) const {
-  int64_t filled = 0;
-  for (const BufferRange& range : RangesIn(Pieces(), offset, to.size())) {
-    LOSSD_RETURN_IF_ERROR(to.device->Copy(range, to, filled));
-    filled += range.size;
+Status TensorMemory::CopyTo(const Buffer& to, int64_t at, int64_t offset, int64_t count) const {
+  for (const BufferRange& range : RangesIn(Pieces(), offset, count)) {
+    LOSSD_RETURN_IF_ERROR(to.device->Copy(range, to, at));
+    at += range.size;
   }
   return Ok{};
 }

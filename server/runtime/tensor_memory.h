@@ -33,8 +33,10 @@ struct TensorMemory {
   Status Upload(ByteSpan bytes, int64_t offset) const;
   Result<SharedBytes> Download(int64_t offset, int64_t count) const;
 
-  // These take time. The first fills `to` with the bytes from `offset` on.
-  Status CopyTo(const Buffer& to, int64_t offset) const;
+  // These take time. The first fills `to` with the bytes from `offset` on, and the second puts
+  // `count` of them at its byte `at`.
+  Status CopyTo(const Buffer& to, int64_t offset) const { return CopyTo(to, 0, offset, to.size()); }
+  Status CopyTo(const Buffer& to, int64_t at, int64_t offset, int64_t count) const;
   Status Read(absl::FunctionRef<Status(ByteSpan)> take) const;
 
   std::vector<BufferPtr> buffers;  // One for each device of the layout.

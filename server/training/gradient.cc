@@ -109,6 +109,28 @@ Kernel AddTo(const Gradient& sum, const Gradient& part, int64_t width) {
   return add;
 }
 
+// Only -0 leaves every term as it is, so that it cannot matter when terms were summed.
+Kernel Clear(const Buffer& floats) {
+  return kernels::Fill{floats.address(), floats.size() / kFloat, kFloat, kernels::ToBits(-0.0F)};
+}
+
+// `sum` comes with its rows, and gets its values.
+Result<Gradient> AddUp(const std::vector<Gradient>& parts, Gradient sum, int64_t width,
+                       Device& device, Stream& stream) {
+  LOSSD_ASSIGN_OR_RETURN(sum.values, device.ReserveAndAllocate(sum.count * width * kFloat));
+  std::vector<Kernel> kernels = {Clear(*sum.values)};
+  for (const Gradient& part : parts) {
+    if (part.values != nullptr) {
+      kernels.push_back(AddTo(sum, part, width));
+      continue;
+    }
+    LOSSD_RETURN_IF_ERROR(Run(std::exchange(kernels, {}), device, stream));
+    LOSSD_RETURN_IF_ERROR(AddParked(*sum.values, part.parked.bytes, stream));
+  }
+  LOSSD_RETURN_IF_ERROR(Run(kernels, device, stream));
+  return sum;
+}
+
 // A dense term would have to be copied at the step, which needs the room for its state.
 bool IsDueForASum(const std::vector<Gradient>& terms, int64_t width) {
   constexpr size_t kMostTerms = 256;  // Each request copies the list.
@@ -192,21 +214,29 @@ Result<Gradient> Sum(std::vector<Gradient> parts, Rows shard, Device& device, St
   if (std::ranges::all_of(parts, [](const Gradient& part) { return part.rows != nullptr; })) {
     LOSSD_ASSIGN_OR_RETURN(sum, RowsOfAny(parts, shard.count, device, stream));
   }
-  const int64_t count = sum.count * shard.width;
-  LOSSD_ASSIGN_OR_RETURN(sum.values, device.ReserveAndAllocate(count * kFloat));
-  // Only -0 leaves every term as it is, so that it cannot matter when terms were summed.
-  std::vector<Kernel> kernels = {
-      kernels::Fill{sum.values->address(), count, kFloat, kernels::ToBits(-0.0F)}};
-  for (const Gradient& part : parts) {
-    if (part.values != nullptr) {
-      kernels.push_back(AddTo(sum, part, shard.width));
-      continue;
-    }
-    LOSSD_RETURN_IF_ERROR(Run(std::exchange(kernels, {}), device, stream));
-    LOSSD_RETURN_IF_ERROR(AddParked(*sum.values, part.parked.bytes, stream));
+  return AddUp(parts, std::move(sum), shard.width, device, stream);
+}
+
+Result<Gradient> DenseSum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream) {
+  for (Gradient& part : parts) LOSSD_RETURN_IF_ERROR(Fetch(part, device));
+  return AddUp(parts, {.count = shard.count}, shard.width, device, stream);
+}
+
+Result<Gradient> Scaled(Gradient gradient, float factor, int64_t width, Stream& stream) {
+  Device& device = *gradient.values->device;
+  const int64_t count = gradient.count * width;
+  LOSSD_ASSIGN_OR_RETURN(BufferPtr scaled, device.ReserveAndAllocate(count * kFloat));
+  if (count > 0) {
+    // A step of plain SGD, up the gradient from zero.
+    const kernels::Update ascent = {.rates = {.scale = factor, .rate = -1},
+                                    .gradient = gradient.floats(),
+                                    .count = gradient.count,
+                                    .width = width,
+                                    .weights = {scaled->address()}};
+    LOSSD_RETURN_IF_ERROR(Run({Clear(*scaled), ascent}, device, stream));
   }
-  LOSSD_RETURN_IF_ERROR(Run(kernels, device, stream));
-  return sum;
+  gradient.values = std::move(scaled);
+  return gradient;
 }
 
 Status AddTerm(std::vector<Gradient>& terms, Gradient latest, Rows shard, Stream& stream) {

@@ -42,6 +42,11 @@ Result<std::vector<Gradient>> TermsOfRows(const Terms& all, RowRange rows, int64
 
 // Adds `parts` in order. The sum is sparse if they all are. They may be on any device, or parked.
 Result<Gradient> Sum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream);
+// As Sum, but of every row, and in new memory. There may be no parts.
+Result<Gradient> DenseSum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream);
+
+// In new memory. `gradient` is a sum.
+Result<Gradient> Scaled(Gradient gradient, float factor, int64_t width, Stream& stream);
 
 // `latest` is not yet shared, and may be overwritten. Sparse terms are summed only once the later
 // ones are as large as the first, so that the cost follows the call and not the gradient so far.

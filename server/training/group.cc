@@ -68,6 +68,20 @@ void Group::Release(StoredTensor& tensor) {
   Forget(tensor.info);
 }
 
+void Group::TakeFrom(Group& other, StoredTensor& tensor) {
+  const std::string& incarnation = tensor.info.incarnation;
+  for (size_t i = 0; i < ranks_.size() && other.ranks() == ranks(); ++i) {
+    Rank& from = other.ranks_[i];
+    if (ranks_[i].lease.empty()) ranks_[i].lease = from.lease;
+    if (ranks_[i].lease != from.lease) continue;
+    ranks_[i].gradients.insert(from.gradients.extract(incarnation));
+    ranks_[i].dropped.insert(from.dropped.extract(incarnation));
+  }
+  if (&other.optimizer_ != &optimizer_) tensor.optimizer = {};
+  other.Forget(tensor.info);
+  Admit(tensor);
+}
+
 void Group::Forget(const Resident& resident) {
   parameters_.erase(resident.incarnation);
   for (Rank& rank : ranks_) {
@@ -77,18 +91,23 @@ void Group::Forget(const Resident& resident) {
   sums_.reset();
 }
 
-Result<int64_t> Group::Join(int rank, int ranks, const std::string& lease,
-                            const Bookkeeping& bookkeeping) {
-  if (ranks != std::ssize(ranks_)) {
+Result<int64_t> Group::Join(const Seat& seat, const Bookkeeping& bookkeeping) {
+  if (seat.ranks != ranks()) {
     // The first rank is counted with the parameters, so a restored group can always be joined.
-    LOSSD_ASSIGN_OR_RETURN(records_, ranks == 1
-                                         ? Reservation()
-                                         : bookkeeping.Reserve(ranks * Bookkeeping::kRankBytes));
-    for (Rank& each : ranks_) Answer(each, Regrouped(ranks));
-    ranks_ = std::vector<Rank>(ranks);
+    LOSSD_ASSIGN_OR_RETURN(
+        records_, seat.ranks == 1 ? Reservation()
+                                  : bookkeeping.Reserve(seat.ranks * Bookkeeping::kRankBytes));
+    for (Rank& each : ranks_) Answer(each, Regrouped(seat.ranks));
+    ranks_ = std::vector<Rank>(seat.ranks);
   }
-  Answer(ranks_[rank], Rejoined(rank));
-  ranks_[rank] = {.epoch = ++epochs_, .lease = lease};
+  Rank& rank = ranks_[seat.rank];
+  Answer(rank, Rejoined(seat.rank));
+  Rank joined = {.epoch = ++epochs_, .lease = seat.lease, .rest = seat.rest};
+  if (seat.keep_gradients && (rank.lease.empty() || rank.lease == seat.lease)) {
+    joined.gradients = std::move(rank.gradients);
+    joined.dropped = std::move(rank.dropped);
+  }
+  rank = std::move(joined);
   sums_.reset();
   return epochs_;
 }
@@ -126,7 +145,9 @@ void Group::DropGradientsOf(const std::string& lease) {
 void Group::RemoveClient(const std::string& lease) {
   DropGradientsOf(lease);
   for (Rank& rank : ranks_) {
-    if (rank.lease == lease) rank.lease.clear();
+    if (rank.lease != lease) continue;
+    rank.lease.clear();
+    rank.rest = Rest::kNone;
   }
 }
 
@@ -153,45 +174,55 @@ Result<bool> Group::IsNew(const Ticket& ticket, bool is_step) const {
   return true;
 }
 
-Result<Gradients> Group::GradientsOf(const Ticket& ticket) const {
+Result<Gradients> Group::GradientsOf(const Ticket& ticket,
+                                     const std::vector<std::string>& incarnations) {
   LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
-  if (!ranks_[ticket.rank].dropped.empty()) return GradientDropped();
-  return is_new ? ranks_[ticket.rank].gradients : Gradients{};
+  Rank& rank = ranks_[ticket.rank];
+  if (!rank.dropped.empty()) return GradientDropped();
+  rank.begun = std::max(rank.begun, ticket.sequence);
+  Gradients gradients;
+  for (const std::string& incarnation : incarnations) {
+    const auto found = rank.gradients.find(incarnation);
+    if (is_new && found != rank.gradients.end()) gradients.insert(*found);
+  }
+  return gradients;
 }
 
 Status Group::SetGradients(const Ticket& ticket, Gradients gradients) {
   LOSSD_RETURN_IF_ERROR(IsNew(ticket));
-  if (!ranks_[ticket.rank].dropped.empty()) return GradientDropped();
-  return Replace(ticket, std::move(gradients));
+  Rank& rank = ranks_[ticket.rank];
+  if (!rank.dropped.empty()) return GradientDropped();
+  LOSSD_ASSIGN_OR_RETURN(const bool is_new, Count(ticket));
+  std::erase_if(gradients,
+                [&](const auto& entry) { return !is_new || !parameters_.contains(entry.first); });
+  MarkResident(gradients);
+  for (auto& [incarnation, terms] : gradients) rank.gradients[incarnation] = std::move(terms);
+  if (!gradients.empty()) rank.promises.clear();
+  return Ok{};
 }
 
 Status Group::ZeroGrad(const Ticket& ticket, const std::set<std::string>& names) {
-  LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
-  Rank& rank = ranks_[ticket.rank];
-  Gradients gradients = rank.gradients;
+  LOSSD_ASSIGN_OR_RETURN(const bool is_new, Count(ticket));
   for (const auto& [incarnation, name] : parameters_) {
     if (!is_new || (!names.empty() && !names.contains(name))) continue;
-    gradients.erase(incarnation);
-    rank.dropped.erase(incarnation);
+    ranks_[ticket.rank].gradients.erase(incarnation);
+    ranks_[ticket.rank].dropped.erase(incarnation);
   }
-  return Replace(ticket, std::move(gradients));
+  return Ok{};
 }
 
-Status Group::Replace(const Ticket& ticket, Gradients gradients) {
+Result<bool> Group::Count(const Ticket& ticket) {
   LOSSD_ASSIGN_OR_RETURN(const bool is_new, IsNew(ticket));
   Rank& rank = ranks_[ticket.rank];
-  if (rank.arrival || (!is_new && rank.last_outcome)) return OutOfTurn(ticket);
-  if (!is_new) return Ok{};
-  std::erase_if(gradients, [&](const auto& entry) { return !parameters_.contains(entry.first); });
-  MarkResident(gradients);
-  rank.gradients = std::move(gradients);
-  if (!rank.gradients.empty()) rank.promises.clear();
+  if (rank.arrival || (!is_new && rank.last_outcome) || ticket.sequence < rank.begun)
+    return OutOfTurn(ticket);
+  if (!is_new) return false;
   gradients_changed_ = Clock::now();
   rank.sequence = ticket.sequence;
   rank.last_outcome.reset();
   rank.stepped_last = false;
   sums_.reset();
-  return Ok{};
+  return true;
 }
 
 void Group::Arrive(const Ticket& ticket, std::optional<Settings> step, Clock::duration timeout,
@@ -209,46 +240,59 @@ void Group::Arrive(const Ticket& ticket, std::optional<Settings> step, Clock::du
   rank.arrival->waiters.push_back(std::move(waiter));
 }
 
-Status Group::CheckAgreement() const {
-  const Settings& first = *ranks_[0].arrival->step;
-  for (size_t rank = 1; rank < ranks_.size(); ++rank) {
-    for (const auto& [parameter, settings] : *ranks_[rank].arrival->step) {
-      const auto theirs = first.find(parameter);
-      if (theirs == first.end()) continue;
-      const auto [ours, other] = std::ranges::mismatch(theirs->second.values(), settings.values());
-      if (other == settings.values().end()) continue;
+// A parameter that came after one rank did has only the others' settings.
+Result<Settings> Group::AgreedSettings() const {
+  Settings agreed;
+  std::map<std::string, size_t> proposers;
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    const std::optional<Arrival>& arrival = ranks_[rank].arrival;
+    if (!arrival) continue;
+    for (const auto& [parameter, own] : *arrival->step) {
+      const auto [entry, is_first] = agreed.try_emplace(parameter, own);
+      const size_t proposer = proposers.try_emplace(parameter, rank).first->second;
+      if (is_first) continue;
+      Setting& setting = entry->second;
+      setting.dense |= own.dense;
+      setting.zeros_if_none |= own.zeros_if_none;
+      const auto [ours, other] =
+          std::ranges::mismatch(setting.options.values(), own.options.values());
+      if (other == own.options.values().end()) continue;
       const std::string expected = FormatValue(ours->second);
       const std::string actual = FormatValue(other->second);
       return Violation{
           .reason = reason::kRanksDisagree,
           .arguments = {other->first},
           .message = absl::StrCat(Quote(other->first), " of ", Quote(parameter), " is ", expected,
-                                  " on rank 0, but ", actual, " on rank ", rank, "."),
+                                  " on rank ", proposer, ", but ", actual, " on rank ", rank, "."),
           .expected = expected,
           .actual = actual,
           .fix = "give every rank the same hyperparameters, schedule, clipping and loss scale."};
     }
   }
-  return Ok{};
+  return agreed;
 }
 
 std::optional<Round> Group::StartRound(absl::FunctionRef<bool()> may_step) {
   const auto has_arrived = [](const Rank& rank) { return rank.arrival.has_value(); };
-  if (in_round_ || ranks_.empty() || !std::ranges::all_of(ranks_, has_arrived)) return std::nullopt;
-  Round round = {id_, &optimizer_, static_cast<int>(ranks_.size())};
+  if (in_round_ || std::ranges::none_of(ranks_, has_arrived) ||
+      !std::ranges::all_of(ranks_, &Rank::IsReady))
+    return std::nullopt;
+  const auto is_counted = [](const Rank& rank) {
+    return rank.arrival || rank.rest == Rest::kAsZeros;
+  };
+  Round round = {id_, &optimizer_, static_cast<int>(std::ranges::count_if(ranks_, is_counted))};
   if (std::ranges::all_of(ranks_,
-                          [](const Rank& rank) { return rank.arrival->step.has_value(); })) {
+                          [](const Rank& rank) { return !rank.arrival || rank.arrival->step; })) {
     if (!may_step()) return std::nullopt;
-    if (const Status agreed = CheckAgreement(); !agreed.ok()) {
+    Result<Settings> agreed = AgreedSettings();
+    if (!agreed.ok()) {
       Dismiss(agreed.error());
       return std::nullopt;
     }
-    // A parameter that came after one rank did has only the others' settings.
-    round.step.emplace();
-    for (const Rank& rank : ranks_)
-      round.step->insert(rank.arrival->step->begin(), rank.arrival->step->end());
+    round.step = *std::move(agreed);
   }
   for (const auto& [incarnation, name] : parameters_) {
+    if (round.step && !round.step->contains(name)) continue;
     std::vector<Terms> parts;
     const auto take_from = [&, &key = incarnation](const Gradients& gradients) {
       if (const auto found = gradients.find(key); found != gradients.end())
@@ -262,6 +306,7 @@ std::optional<Round> Group::StartRound(absl::FunctionRef<bool()> may_step) {
   }
   // A rank that is at its step lets the others pass their barriers, and waits on.
   for (Rank& rank : ranks_) {
+    if (!rank.arrival) continue;
     rank.arrival->in_round = round.step || !rank.arrival->step;
     for (const Waiter& waiter : rank.arrival->waiters) round.waiters.push_back(waiter.cancellation);
   }
@@ -271,10 +316,15 @@ std::optional<Round> Group::StartRound(absl::FunctionRef<bool()> may_step) {
   return round;
 }
 
-void Group::PromiseRoom(Rank& rank) const {
+void Group::UseUpGradients(Rank& rank, const Round& round) const {
+  Gradients used;
+  for (const Round::Parameter& parameter : round.parameters) {
+    used.insert(rank.gradients.extract(parameter.ref.incarnation));
+    rank.dropped.erase(parameter.ref.incarnation);
+  }
   if (rank.lease.empty()) return;  // Nothing would tell when its client has gone.
   std::map<Device*, int64_t> bytes;
-  for (const BufferPtr& buffer : BuffersOf(rank.gradients)) bytes[buffer->device] += buffer->size();
+  for (const BufferPtr& buffer : BuffersOf(used)) bytes[buffer->device] += buffer->size();
   for (const auto& [device, size] : bytes)
     rank.promises.push_back(device->memory().Promise(size, job_));
 }
@@ -290,11 +340,7 @@ void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
   }
   if (sums_) MarkResident(*sums_);
   for (Rank& rank : ranks_) {
-    if (stepped) {
-      PromiseRoom(rank);
-      rank.gradients.clear();
-      rank.dropped.clear();
-    }
+    if (stepped) UseUpGradients(rank, round);
     if (!rank.arrival || !rank.arrival->in_round) continue;
     if (outcome.ok()) {
       rank.last_outcome = *outcome;
@@ -309,7 +355,7 @@ void Group::FinishRound(const Round& round, Result<Outcome> outcome) {
 Violation Group::Missing(Clock::duration timeout) const {
   std::vector<std::string> missing;
   for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-    if (ranks_[rank].arrival) continue;
+    if (ranks_[rank].IsReady()) continue;
     missing.push_back(absl::StrCat(rank, ranks_[rank].epoch == 0 ? " (which never joined)" : ""));
   }
   return {.reason = reason::kRankMissing,
@@ -329,9 +375,9 @@ bool Group::Expire() {
       Answer(rank, rank.arrival->waiters[0].cancellation.Check().error());
   }
   const auto has_arrived = [](const Rank& rank) { return rank.arrival.has_value(); };
-  if (std::ranges::all_of(ranks_, has_arrived)) return !ranks_.empty();
+  const bool are_ready = std::ranges::all_of(ranks_, &Rank::IsReady);
   for (const Rank& rank : ranks_) {
-    if (rank.arrival && Clock::now() - rank.arrival->since >= rank.arrival->timeout)
+    if (!are_ready && rank.arrival && Clock::now() - rank.arrival->since >= rank.arrival->timeout)
       Dismiss(Error{{Missing(rank.arrival->timeout)}});
   }
   return std::ranges::any_of(ranks_, has_arrived);

@@ -22,12 +22,36 @@ struct Ticket {
   int64_t sequence = 0;
 };
 
-// Each parameter's hyperparameters, by name.
-using Settings = std::map<std::string, BoundOptions>;
+// How a step treats one parameter.
+struct Setting {
+  BoundOptions options;
+  bool dense = false;
+  bool zeros_if_none = false;
+};
+
+// Of the parameters that a step takes, by name.
+using Settings = std::map<std::string, Setting>;
+
+enum class Rest : uint8_t { kNone, kAsZeros, kUncounted };
+
+// A client's claim to be one of a group's ranks.
+struct Seat {
+  int rank = 0;
+  int ranks = 1;
+  std::string lease;  // May be empty.
+  bool keep_gradients = false;
+  Rest rest = Rest::kNone;
+};
+
+struct StateSummary {
+  int64_t steps = 0;
+  std::vector<std::string> tensors;
+};
 
 // What a barrier or a step gives.
 struct Outcome {
   std::map<std::string, float> norms;
+  std::map<std::string, StateSummary> updated;
   int64_t steps = 0;
 };
 
@@ -45,7 +69,7 @@ struct Round {
 
   std::string group;
   const Optimizer* optimizer = nullptr;
-  int ranks = 0;
+  int ranks = 0;  // That count in the mean.
   std::optional<Settings> step;
   std::vector<Parameter> parameters;
   std::vector<Cancellation> waiters;  // Once all have left, it is not to begin.
@@ -63,7 +87,10 @@ class Group {
       : id_(std::move(id)), optimizer_(optimizer), steps_(steps), job_(job) {}
 
   const Optimizer& optimizer() const { return optimizer_; }
+  // The first is what tickets carry, and the second what checkpoints keep.
   int64_t steps() const { return steps_; }
+  int64_t recorded_steps() const { return steps_ + record_offset_; }
+  void RecordSteps(int64_t steps) { record_offset_ = steps - steps_; }
   int ranks() const { return static_cast<int>(ranks_.size()); }
   // Names, by incarnation.
   const std::map<std::string, std::string>& parameters() const { return parameters_; }
@@ -76,12 +103,12 @@ class Group {
   // of a Store::Change.
   void Admit(StoredTensor& tensor);
   void Release(StoredTensor& tensor);
+  void TakeFrom(Group& other, StoredTensor& tensor);
   // For a parameter that has left the store.
   void Forget(const Resident& resident);
 
-  // Returns the rank's new epoch. `lease` is its client's, or empty.
-  Result<int64_t> Join(int rank, int ranks, const std::string& lease,
-                       const Bookkeeping& bookkeeping);
+  // Returns the rank's new epoch.
+  Result<int64_t> Join(const Seat& seat, const Bookkeeping& bookkeeping);
 
   // Those of its ranks' clients, and of the one whose ticket has been accepted.
   std::set<std::string> Clients() const;
@@ -102,9 +129,9 @@ class Group {
   };
   void AddHoldings(std::vector<Holding>& holdings) const;
 
-  // The rank's gradients so far.
-  Result<Gradients> GradientsOf(const Ticket& ticket) const;
-  // Replaces them, unless the ticket has been used.
+  // The rank's gradients so far, of those incarnations. No earlier request can count after this.
+  Result<Gradients> GradientsOf(const Ticket& ticket, const std::vector<std::string>& incarnations);
+  // Replaces those that it is given, unless the ticket has been used.
   Status SetGradients(const Ticket& ticket, Gradients gradients);
   // With no names, of every parameter.
   Status ZeroGrad(const Ticket& ticket, const std::set<std::string>& names);
@@ -134,9 +161,13 @@ class Group {
   };
 
   struct Rank {
+    bool IsReady() const { return arrival || rest != Rest::kNone; }
+
     int64_t epoch = 0;      // 0 until it joins.
     int64_t sequence = -1;  // Of the last request that counted.
+    int64_t begun = -1;     // Of the last that read its gradients.
     std::string lease;
+    Rest rest = Rest::kNone;
     Gradients gradients;
     std::vector<std::shared_ptr<void>> promises;  // Of room for the next, from a step until then.
     std::set<std::string> dropped;  // The parameters whose gradients went while it was away.
@@ -147,9 +178,11 @@ class Group {
 
   // False for a retry of the last request, and for the last step under any sequence number.
   Result<bool> IsNew(const Ticket& ticket, bool is_step = false) const;
-  Status Replace(const Ticket& ticket, Gradients gradients);
-  Status CheckAgreement() const;
-  void PromiseRoom(Rank& rank) const;
+  // For a request that changes gradients. False if it has counted already.
+  Result<bool> Count(const Ticket& ticket);
+  // What the ranks that have come to a step ask for, if they agree.
+  Result<Settings> AgreedSettings() const;
+  void UseUpGradients(Rank& rank, const Round& round) const;
   Violation Missing(Clock::duration timeout) const;
   void Reply(Waiter waiter, Result<Outcome> outcome);
   void Answer(Rank& rank, const Result<Outcome>& outcome);
@@ -157,6 +190,7 @@ class Group {
   const std::string id_;
   const Optimizer& optimizer_;
   int64_t steps_;
+  int64_t record_offset_ = 0;
   const void* const job_;
   Replies replies_;
   std::map<std::string, std::string> parameters_;

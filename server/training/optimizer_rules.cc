@@ -1,6 +1,7 @@
 // Each optimizer's declaration.
 
 #include <cmath>
+#include <utility>
 
 #include "common/text.h"
 #include "server/framework/op.h"
@@ -84,42 +85,71 @@ Optimizer RowwiseAdagrad() {
   return rowwise;
 }
 
-Status CheckAdamW(const BoundOptions& settings) {
+Status CheckBetas(const BoundOptions& settings) {
   for (const char* beta : {"beta1", "beta2"}) {
     if (settings.Number(beta) == 1) return BadOption(beta, "1", "below 1", "lower it.");
   }
   return Ok{};
 }
 
-void SetAdamWRates(const BoundOptions& settings, Optimizer::Progress progress, UpdateRates& rates) {
-  const double lr = settings.Number("lr");
+void SetMomentRates(const BoundOptions& settings, Optimizer::Progress progress,
+                    UpdateRates& rates) {
   const double beta1 = settings.Number("beta1");
   const double beta2 = settings.Number("beta2");
   rates.epsilon = Single(settings.Number("eps"));
-  rates.weight_decay = 0;
-  rates.kept = Single(1 - lr * settings.Number("weight_decay"));
-  rates.rate = Single(lr / (1 - Power(beta1, progress.steps)));
+  rates.rate = Single(settings.Number("lr") / (1 - Power(beta1, progress.steps)));
   rates.first_share = Single(1 - beta1);
   rates.second_decay = Single(beta2);
   rates.second_share = Single(1 - beta2);
   rates.second_correction = Single(std::sqrt(1 - Power(beta2, progress.steps)));
 }
 
-Optimizer AdamW() {
-  return {.name = "adamw",
-          .rule = UpdateRule::kAdamW,
-          .options = WithCommon(
-              1e-3, 1e-2, {Rate("beta1", 0.9, 1), Rate("beta2", 0.999, 1), Rate("eps", 1e-8)}),
-          .first = {.name = "exp_avg"},
-          .second = {.name = "exp_avg_sq"},
-          .check = CheckAdamW,
-          .set_rates = SetAdamWRates};
+void SetAdamWRates(const BoundOptions& settings, Optimizer::Progress progress, UpdateRates& rates) {
+  SetMomentRates(settings, progress, rates);
+  rates.weight_decay = 0;
+  rates.kept = Single(1 - settings.Number("lr") * settings.Number("weight_decay"));
 }
+
+void SetAdamRates(const BoundOptions& settings, Optimizer::Progress progress, UpdateRates& rates) {
+  (settings.Flag("decoupled_weight_decay") ? SetAdamWRates : SetMomentRates)(settings, progress,
+                                                                             rates);
+}
+
+// It adds epsilon before the second moment's correction, where Adam adds it after.
+void SetSparseAdamRates(const BoundOptions& settings, Optimizer::Progress progress,
+                        UpdateRates& rates) {
+  SetMomentRates(settings, progress, rates);
+  rates.rate *= std::exchange(rates.second_correction, 1.0F);
+}
+
+Optimizer WithMoments(const char* name, double weight_decay,
+                      decltype(Optimizer::set_rates) set_rates) {
+  return {
+      .name = name,
+      .rule = UpdateRule::kAdamW,
+      .options = WithCommon(1e-3, weight_decay,
+                            {Rate("beta1", 0.9, 1), Rate("beta2", 0.999, 1), Rate("eps", 1e-8)}),
+      .first = {.name = "exp_avg"},
+      .second = {.name = "exp_avg_sq"},
+      .check = CheckBetas,
+      .set_rates = set_rates};
+}
+
+Optimizer Adam() {
+  Optimizer adam = WithMoments("adam", 0, SetAdamRates);
+  adam.options.push_back(Flag("decoupled_weight_decay", ""));
+  return adam;
+}
+
+Optimizer AdamW() { return WithMoments("adamw", 1e-2, SetAdamWRates); }
+
+Optimizer SparseAdam() { return WithMoments("sparse_adam", 0, SetSparseAdamRates); }
 
 }  // namespace
 
 Result<const Optimizer*> FindOptimizer(const std::string& name) {
-  static const auto& optimizers = *new std::vector{Sgd(), Adagrad(), RowwiseAdagrad(), AdamW()};
+  static const auto& optimizers =
+      *new std::vector{Sgd(), Adagrad(), RowwiseAdagrad(), Adam(), AdamW(), SparseAdam()};
   if (const Optimizer* found = FindNamed(optimizers, name)) return found;
   const std::vector<std::string> names = NamesIn(optimizers);
   return BadOption("optimizer", Quote(name), JoinQuoted(names, "or"), SuggestName(name, names));

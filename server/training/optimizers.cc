@@ -8,8 +8,6 @@
 namespace lossd::server {
 namespace {
 
-constexpr char kMaster[] = "master";
-
 std::vector<std::string> StateNames(const Optimizer& optimizer, DType dtype) {
   std::vector<std::string> names = {optimizer.first.name, optimizer.second.name,
                                     dtype == DType::kFloat32 ? "" : kMaster};
@@ -56,6 +54,10 @@ Result<BoundOptions> Optimizer::Bind(const Options& given) const {
   return bound;
 }
 
+bool Optimizer::MovesIdleRows(const BoundOptions& settings) const {
+  return settings.Number("weight_decay") != 0 || IsUsed(first, settings);
+}
+
 Result<Shape> Optimizer::StateShape(const Resident& parameter, const std::string& state) const {
   const std::vector<std::string> names = StateNames(*this, parameter.dtype);
   if (std::ranges::find(names, state) == names.end()) {
@@ -92,7 +94,7 @@ Result<std::vector<std::vector<Kernel>>> Optimizer::PrepareStep(StoredTensor& pa
     // A vector is quicker as one row, unless each row has its own state.
     if (rows.width == 1 && sum.rows == nullptr && !second.is_rowwise)
       std::swap(rows.count, rows.width);
-    if (rows.width == 0) continue;  // There can be very many such rows.
+    if (rows.count == 0 || rows.width == 0) continue;  // There can be very many empty rows.
     kernels[shard].emplace_back(kernels::Update{
         .rule = rule,
         .rates = rates,

@@ -9,12 +9,18 @@
 
 namespace lossd::server {
 
+// The state that holds a 16-bit weight in float32.
+inline constexpr char kMaster[] = "master";
+
 struct Optimizer {
   // Checks one parameter's hyperparameters for one step.
   Result<BoundOptions> Bind(const Options& given) const;
 
   // The shape of one of a parameter's float32 state tensors. An unknown `state` is an error.
   Result<Shape> StateShape(const Resident& parameter, const std::string& state) const;
+
+  // Whether a row whose gradient is zero can change, or its state can.
+  bool MovesIdleRows(const BoundOptions& settings) const;
 
   // Gives each shard the kernels of a step by its sum, the total of `ranks` gradients. It counts
   // the step in `parameter`, a copy, and allocates the state that it lacks, which the kernels fill.

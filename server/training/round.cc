@@ -1,6 +1,7 @@
 #include "server/training/round.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
@@ -11,8 +12,8 @@
 namespace lossd::server {
 namespace {
 
-// A parameter that has a gradient. Each vector has an entry for each shard, which only that shard's
-// tasks write.
+// A parameter that has a gradient, or is stepped without one. Each vector has an entry for each
+// shard, which only that shard's tasks write.
 struct Work {
   Work(Round::Parameter& of, StoredTensor stored)
       : parameter(&of),
@@ -33,6 +34,7 @@ struct Work {
   std::vector<std::vector<Kernel>> updates;
   std::vector<Status> statuses;
   float norm = 0;
+  bool needs_every_row = false;
 };
 
 Status SumRanks(Work& work, size_t shard, Stream& stream) {
@@ -47,7 +49,11 @@ Status SumRanks(Work& work, size_t shard, Stream& stream) {
         by_rank.emplace_back(),
         terms.size() == 1 ? terms[0] : Sum(std::move(terms), rows, device, stream));
   }
-  LOSSD_ASSIGN_OR_RETURN(work.sums[shard], Sum(std::move(by_rank), rows, device, stream));
+  const auto is_dense = [](const Gradient& part) { return part.rows == nullptr; };
+  const bool lacks_rows = work.needs_every_row && std::ranges::none_of(by_rank, is_dense);
+  if (by_rank.empty() && !lacks_rows) return Ok{};
+  LOSSD_ASSIGN_OR_RETURN(work.sums[shard],
+                         (lacks_rows ? DenseSum : Sum)(std::move(by_rank), rows, device, stream));
   return Ok{};
 }
 
@@ -92,8 +98,13 @@ class Runner : public std::enable_shared_from_this<Runner> {
     for (Round::Parameter& parameter : round_.parameters) {
       const Result<StoredPtr> stored = store_.Find(parameter.ref);
       if (!stored.ok()) return Finish(stored.error());
-      if ((*stored)->info.group != round_.group) parameter.parts.clear();
-      if (!parameter.parts.empty()) works_.emplace_back(parameter, **stored);
+      const bool has_left = (*stored)->info.group != round_.group;
+      if (has_left) parameter.parts.clear();
+      const Setting* const setting = round_.step ? &round_.step->at(parameter.ref.name) : nullptr;
+      const bool takes_zeros = !has_left && setting != nullptr && setting->zeros_if_none;
+      if (parameter.parts.empty() && !takes_zeros) continue;
+      works_.emplace_back(parameter, **stored).needs_every_row =
+          setting != nullptr && setting->dense && round_.optimizer->MovesIdleRows(setting->options);
     }
     OnShards(round_.step ? SumRanks : SumAndSquare, &Runner::AfterSumming);
   }
@@ -124,7 +135,7 @@ class Runner : public std::enable_shared_from_this<Runner> {
     const ActingFor acting(claimant_);
     for (Work& work : works_) {
       auto updates = round_.optimizer->PrepareStep(
-          work.tensor, round_.step->at(work.tensor.info.name), work.sums, round_.ranks);
+          work.tensor, round_.step->at(work.tensor.info.name).options, work.sums, round_.ranks);
       if (!updates.ok()) return Explain(work, updates.error(), MemoryPart::kState);
       work.updates = *std::move(updates);
     }
@@ -134,16 +145,20 @@ class Runner : public std::enable_shared_from_this<Runner> {
   // A parameter that has been deleted meanwhile needs no change.
   void AfterUpdating() {
     const Status status = FirstFailure();
+    Outcome outcome;
     for (const Work& work : works_) {
+      const OptimizerState& state = work.tensor.optimizer;
+      const auto names = std::views::keys(state.tensors);
+      outcome.updated[work.tensor.info.name] = {state.steps, {names.begin(), names.end()}};
       std::ignore = store_.Change(work.parameter->ref, [&](StoredTensor& tensor) -> Status {
-        tensor.optimizer = work.tensor.optimizer;
+        tensor.optimizer = state;
         tensor.lost = !status.ok();
         tensor.trained = true;
         tensor.CountVersion();
         return Ok{};
       });
     }
-    Finish(status.ok() ? Result<Outcome>(Outcome{}) : status.error());
+    Finish(status.ok() ? Result<Outcome>(std::move(outcome)) : status.error());
   }
 
   void OnShards(Action action, void (Runner::*next)(), size_t most_shards = SIZE_MAX) {

@@ -67,14 +67,15 @@ Violation Frozen(const Resident& resident) {
 }
 
 Status CheckJoin(const JoinRequest& request) {
-  if (!request.lease.empty()) LOSSD_RETURN_IF_ERROR(CheckLeaseId(request.lease));
-  if (request.ranks < 1 || request.ranks > kMostRanks) {
-    return BadOption("ranks", absl::StrCat(request.ranks), absl::StrCat("from 1 to ", kMostRanks),
+  if (!request.seat.lease.empty()) LOSSD_RETURN_IF_ERROR(CheckLeaseId(request.seat.lease));
+  if (request.seat.ranks < 1 || request.seat.ranks > kMostRanks) {
+    return BadOption("ranks", absl::StrCat(request.seat.ranks),
+                     absl::StrCat("from 1 to ", kMostRanks),
                      "give the number of trainer processes.");
   }
-  if (request.rank < 0 || request.rank >= request.ranks) {
-    return BadOption("rank", absl::StrCat(request.rank),
-                     absl::StrCat("in [0, ", request.ranks, ")"), "count the ranks from 0.");
+  if (request.seat.rank < 0 || request.seat.rank >= request.seat.ranks) {
+    return BadOption("rank", absl::StrCat(request.seat.rank),
+                     absl::StrCat("in [0, ", request.seat.ranks, ")"), "count the ranks from 0.");
   }
   if (request.parameters.empty() || request.parameters.size() > kMostParameters) {
     return BadOption("parameters", absl::StrCat(request.parameters.size(), " residents"),
@@ -86,16 +87,22 @@ Status CheckJoin(const JoinRequest& request) {
 Result<Settings> BindSettings(const Group& group, const Hyperparameters& given) {
   Settings settings;
   LOSSD_ASSIGN_OR_RETURN(const BoundOptions shared, group.optimizer().Bind(given.options));
-  for (const auto& [incarnation, name] : group.parameters()) settings[name] = shared;
-  for (auto [name, options] : given.overrides) {
-    if (!settings.contains(name)) {
+  std::set<std::string_view> names;
+  for (const auto& [incarnation, name] : group.parameters()) {
+    names.insert(name);
+    if (!given.only_overrides) settings[name] = {shared};
+  }
+  for (auto [name, own] : given.overrides) {
+    if (!names.contains(name)) {
       return Violation{.reason = reason::kTensorNotFound,
                        .arguments = {"overrides"},
                        .message = "the group has no parameter " + Quote(name) + ".",
                        .fix = "name one of the residents that it trains."};
     }
-    options.insert(given.options.begin(), given.options.end());
-    LOSSD_ASSIGN_OR_RETURN(settings[name], group.optimizer().Bind(options));
+    Setting& setting = settings[name] = {shared, own.dense, own.zeros_if_none};
+    if (own.options.empty()) continue;
+    own.options.insert(given.options.begin(), given.options.end());
+    LOSSD_ASSIGN_OR_RETURN(setting.options, group.optimizer().Bind(own.options));
   }
   return settings;
 }
@@ -138,58 +145,66 @@ Result<Group*> Trainer::Find(const std::string& id) {
   return &found->second;
 }
 
-void Trainer::Join(JoinRequest request, const Cancellation& cancellation, Done<Ticket> done) {
+void Trainer::Join(JoinRequest request, const Cancellation& cancellation, Done<Joined> done) {
   if (Status status = CheckJoin(request); !status.ok()) return done(std::move(status).error());
   std::vector<std::string> names = NamesIn(request.parameters);
   auto join = [this, request = std::move(request)] { return JoinNow(request); };
-  ChangeAlone<Ticket>(store_, std::move(names), cancellation, std::move(join), std::move(done));
+  ChangeAlone<Joined>(store_, std::move(names), cancellation, std::move(join), std::move(done));
 }
 
-Result<Ticket> Trainer::JoinNow(const JoinRequest& request) {
+Result<std::string> Trainer::ChooseGroup(const std::vector<Resident>& parameters,
+                                         const Optimizer& optimizer, bool take) {
+  std::string id;
+  for (const Resident& resident : parameters) {
+    if (resident.group.empty()) continue;
+    LOSSD_ASSIGN_OR_RETURN(const Group* const group, Find(resident.group));
+    const bool fits = &group->optimizer() == &optimizer;
+    if (fits && id.empty()) id = resident.group;
+    if (take || id == resident.group) continue;
+    return BadParameter(
+        reason::kRanksDisagree, resident,
+        fits ? "is in another group than the parameters before it"
+             : absl::StrCat("is trained with ", group->optimizer().name, ", not ", optimizer.name),
+        kLeaveFix);
+  }
+  return id;
+}
+
+Result<Joined> Trainer::JoinNow(const JoinRequest& request) {
   LOSSD_ASSIGN_OR_RETURN(const Optimizer* const optimizer, FindOptimizer(request.optimizer));
   Lock lock(mutex_);
   std::vector<Resident> residents;
-  std::string id;
   for (const ResidentRef& ref : request.parameters) {
     LOSSD_ASSIGN_OR_RETURN(const StoredPtr stored, store_.Find(ref, "parameters"));
-    const Resident& resident = residents.emplace_back(stored->info);
-    LOSSD_RETURN_IF_ERROR(CheckTrainable(resident));
-    if (resident.group.empty()) continue;
-    LOSSD_ASSIGN_OR_RETURN(const Group* const group, Find(resident.group));
-    if (&group->optimizer() != optimizer) {
-      return BadParameter(
-          reason::kRanksDisagree, resident,
-          absl::StrCat("is trained with ", group->optimizer().name, ", not ", optimizer->name),
-          kLeaveFix);
-    }
-    if (!id.empty() && id != resident.group) {
-      return BadParameter(reason::kRanksDisagree, resident,
-                          "is in another group than the parameters before it", kLeaveFix);
-    }
-    id = resident.group;
+    LOSSD_RETURN_IF_ERROR(CheckTrainable(residents.emplace_back(stored->info)));
   }
+  LOSSD_ASSIGN_OR_RETURN(std::string id, ChooseGroup(residents, *optimizer, request.take));
   if (id.empty()) id = store_.NewId();
   Group& group = groups_.try_emplace(id, id, *optimizer, 0, &store_).first->second;
-  const Result<int64_t> epoch =
-      group.Join(request.rank, request.ranks, request.lease, store_.bookkeeping());
+  const Result<int64_t> epoch = group.Join(request.seat, store_.bookkeeping());
   if (!epoch.ok()) {
     AdvanceOne(id, std::move(lock));  // Ends the group, if it is new.
     return epoch.error();
   }
   std::erase(taken_, id);
-  if (!request.lease.empty()) {
-    store_.TouchLease(request.lease);
-    cadences_[request.lease].Join(id);
+  if (!request.seat.lease.empty()) {
+    store_.TouchLease(request.seat.lease);
+    cadences_[request.seat.lease].Join(id);
   }
   for (const Resident& resident : residents) Enrol(resident, group);
-  Ticket ticket = {id, group.steps(), request.rank, *epoch};
-  AdvanceOne(id, std::move(lock));
-  return ticket;
+  Joined joined = {{id, group.steps(), request.seat.rank, *epoch}, group.recorded_steps()};
+  AdvanceAll(std::move(lock));  // Also ends the groups that have lost their last parameter.
+  return joined;
 }
 
 void Trainer::Enrol(const Resident& resident, Group& group) {
   std::ignore = store_.Change(resident.ref(), [&](StoredTensor& tensor) -> Status {
-    group.Admit(tensor);
+    const auto other = groups_.find(tensor.info.group);
+    if (other == groups_.end() || &other->second == &group) {
+      group.Admit(tensor);
+    } else {
+      group.TakeFrom(other->second, tensor);
+    }
     return Ok{};
   });
 }
@@ -212,24 +227,12 @@ Status Trainer::LeaveNow(const ResidentRef& ref) {
   return Ok{};
 }
 
-void Trainer::ResetState(const ResidentRef& ref, int64_t steps,
-                         const std::vector<std::string>& keep, const Cancellation& cancellation,
-                         Done<Ok> done) {
-  if (steps < 0 || steps >= kTooLarge)
-    return done(BadOption("steps", absl::StrCat(steps), "a count", "give 0 for a fresh state."));
-  const auto reset = [steps,
-                      kept = std::set(keep.begin(), keep.end())](StoredTensor& tensor) -> Status {
-    if (tensor.info.group.empty()) return Frozen(tensor.info);
-    tensor.optimizer.steps = steps;
-    std::erase_if(tensor.optimizer.tensors,
-                  [&](const auto& entry) { return !kept.contains(entry.first); });
-    return Ok{};
-  };
-  const auto change = [this, ref, reset]() -> Status {
-    LOSSD_RETURN_IF_ERROR(store_.Change(ref, reset));
-    return Ok{};
-  };
-  ChangeAlone<Ok>(store_, {ref.name}, cancellation, change, std::move(done));
+Status Trainer::RecordSteps(const std::string& group, int64_t steps) {
+  const Lock lock(mutex_);
+  LOSSD_ASSIGN_OR_RETURN(Group* const found, Find(group));
+  found->RecordSteps(steps);
+  for (const auto& [incarnation, name] : found->parameters()) store_.CountChange(name);
+  return Ok{};
 }
 
 void Trainer::Forget(const Resident& resident) {
@@ -238,10 +241,11 @@ void Trainer::Forget(const Resident& resident) {
   AdvanceOne(resident.group, std::move(lock));
 }
 
-Result<Gradients> Trainer::GradientsOf(const Ticket& ticket) {
+Result<Gradients> Trainer::GradientsOf(const Ticket& ticket,
+                                       const std::vector<std::string>& incarnations) {
   const Lock lock(mutex_);
-  LOSSD_ASSIGN_OR_RETURN(const Group* const group, Find(ticket.group));
-  return group->GradientsOf(ticket);
+  LOSSD_ASSIGN_OR_RETURN(Group* const group, Find(ticket.group));
+  return group->GradientsOf(ticket, incarnations);
 }
 
 bool Trainer::HasSeveralRanks(const std::string& group) {
@@ -330,7 +334,7 @@ void Trainer::AdvanceOne(const std::string& id, Lock lock) {
 }
 
 void Trainer::AdvanceAll(Lock lock) {
-  Group::Replies replies;
+  Group::Replies replies = StartEdits();
   for (auto next = groups_.begin(); next != groups_.end();) {
     const std::string id = next++->first;
     std::ranges::move(Advance(id), std::back_inserter(replies));
@@ -377,7 +381,7 @@ Result<GroupState> Trainer::StateOf(const Resident& parameter) {
   if (parameter.group.empty()) return Frozen(parameter);
   const Lock lock(mutex_);
   LOSSD_ASSIGN_OR_RETURN(const Group* const group, Find(parameter.group));
-  return GroupState{&group->optimizer(), group->steps()};
+  return GroupState{&group->optimizer(), group->recorded_steps()};
 }
 
 }  // namespace lossd::server

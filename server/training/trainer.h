@@ -15,14 +15,25 @@ namespace lossd::server {
 struct JoinRequest {
   std::vector<ResidentRef> parameters;
   std::string optimizer;
-  int rank = 0;
-  int ranks = 1;
-  std::string lease;
+  Seat seat;
+  bool take = false;
+};
+
+struct Joined {
+  Ticket ticket;  // The rank's first.
+  int64_t recorded_steps = 0;
 };
 
 struct Hyperparameters {
+  struct Override {
+    Options options;
+    bool dense = false;
+    bool zeros_if_none = false;
+  };
+
   Options options;
-  std::map<std::string, Options> overrides;
+  std::map<std::string, Override> overrides;
+  bool only_overrides = false;
 };
 
 // All that a group has beside its residents, once its gradients are gone.
@@ -58,14 +69,12 @@ class Trainer {
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
-  // `done` gets the rank's first ticket.
-  void Join(JoinRequest request, const Cancellation& cancellation, Done<Ticket> done);
+  void Join(JoinRequest request, const Cancellation& cancellation, Done<Joined> done);
   void Leave(const ResidentRef& ref, const Cancellation& cancellation, Done<Ok> done);
-  void ResetState(const ResidentRef& ref, int64_t steps, const std::vector<std::string>& keep,
-                  const Cancellation& cancellation, Done<Ok> done);
+  Status RecordSteps(const std::string& group, int64_t steps);
 
   // A backward request adds to a copy of its rank's gradients, and sets them if it succeeds whole.
-  Result<Gradients> GradientsOf(const Ticket& ticket);
+  Result<Gradients> GradientsOf(const Ticket& ticket, const std::vector<std::string>& incarnations);
   bool HasSeveralRanks(const std::string& group);
   Status SetGradients(const Ticket& ticket, Gradients gradients);
   // With no names, of every parameter.
@@ -79,6 +88,10 @@ class Trainer {
   Result<GroupState> StateOf(const Resident& parameter);
   // Waits for such a moment, and lets steps go on meanwhile. One caller at a time.
   Result<Still> HoldStill(Moment moment, const Cancellation& cancellation);
+  // For a change that a checkpoint must not see half of. `granted` runs once none is being written,
+  // and none starts while its argument lives.
+  using Undisturbed = absl::AnyInvocable<void(std::shared_ptr<void>)>;
+  void KeepOutCheckpoints(Undisturbed granted);
   // Inserts tensors into the store, all or none. Their `group` is a key of `groups`, or empty.
   Status Restore(std::vector<NewTensor> tensors, const std::map<std::string, GroupState>& groups);
 
@@ -105,7 +118,10 @@ class Trainer {
   enum class Gate : uint8_t { kOpen, kUntilNoTurnIsOpen, kOnlyToEndTurns, kClosed };
 
   Result<Group*> Find(const std::string& id);
-  Result<Ticket> JoinNow(const JoinRequest& request);
+  Result<Joined> JoinNow(const JoinRequest& request);
+  // The group that a request joins, or nothing for a new one. It needs the lock.
+  Result<std::string> ChooseGroup(const std::vector<Resident>& parameters,
+                                  const Optimizer& optimizer, bool take);
   Status LeaveNow(const ResidentRef& ref);
   // Does nothing for a resident that has gone. It needs the lock.
   void Enrol(const Resident& resident, Group& group);
@@ -118,6 +134,8 @@ class Trainer {
   void AdvanceOne(const std::string& id, Lock lock);
   void AdvanceAll(Lock lock);
 
+  // Those that wait for KeepOutCheckpoints, if they may start. They are called without the lock.
+  [[nodiscard]] Group::Replies StartEdits();
   bool IsBetweenSteps(const std::string& lease) const;
   bool MayStep(const Group& group) const;
   // What stands in the way of a moment. Each entry changes when its group or client steps.
@@ -131,6 +149,9 @@ class Trainer {
   std::map<std::string, Cadence> cadences_;  // By lease.
   std::deque<std::string> taken_;            // Groups, oldest first, until they are joined again.
   Gate gate_ = Gate::kOpen;
+  std::vector<Undisturbed> waiting_edits_;
+  std::set<int64_t> running_edits_;  // By their numbers.
+  int64_t edits_ = 0;
   std::condition_variable stepped_;
   bool is_restoring_ = false;  // New groups are empty for a moment then.
   bool closed_ = false;

@@ -32,6 +32,7 @@ std::set<std::string> Trainer::Obstacles(Moment moment) const {
   for (const auto& [id, group] : groups_) {
     if (group.in_step()) obstacles.insert(absl::StrCat(id, " ", group.steps()));
   }
+  for (const int64_t edit : running_edits_) obstacles.insert(absl::StrCat(edit));
   for (const auto& [lease, cadence] : cadences_) {
     if (moment == Moment::kBetweenTurns && IsBetweenSteps(lease))
       obstacles.insert(absl::StrCat(lease, " ", cadence.last_step().time_since_epoch().count()));
@@ -66,7 +67,32 @@ Status Trainer::AwaitMoment(Moment moment, const Cancellation& cancellation, Loc
   return Ok{};
 }
 
-// Only a step changes bytes in place. Any other change puts a new StoredTensor in the store.
+Group::Replies Trainer::StartEdits() {
+  Group::Replies starts;
+  if (gate_ == Gate::kClosed || gate_ == Gate::kOnlyToEndTurns) return starts;
+  for (Undisturbed& granted : std::exchange(waiting_edits_, {})) {
+    running_edits_.insert(++edits_);
+    starts.emplace_back([this, edit = edits_, granted = std::move(granted)]() mutable {
+      granted({nullptr, [this, edit](void*) {
+                 const Lock lock(mutex_);
+                 running_edits_.erase(edit);
+                 stepped_.notify_one();
+               }});
+    });
+  }
+  return starts;
+}
+
+void Trainer::KeepOutCheckpoints(Undisturbed granted) {
+  Lock lock(mutex_);
+  waiting_edits_.push_back(std::move(granted));
+  Group::Replies starts = StartEdits();
+  lock.unlock();
+  for (auto& start : starts) start();
+}
+
+// Only a step or an edit changes bytes in place. Any other change puts a new StoredTensor in the
+// store.
 Result<Still> Trainer::HoldStill(Moment moment, const Cancellation& cancellation) {
   Lock lock(mutex_);
   LOSSD_RETURN_IF_ERROR(AwaitMoment(moment, cancellation, lock));
@@ -77,7 +103,7 @@ Result<Still> Trainer::HoldStill(Moment moment, const Cancellation& cancellation
   for (const StoredPtr& stored : still.tensors) {
     if (stored->info.group.empty()) continue;
     const Group& group = groups_.at(stored->info.group);
-    still.groups[stored->info.group] = {&group.optimizer(), group.steps()};
+    still.groups[stored->info.group] = {&group.optimizer(), group.recorded_steps()};
   }
   still.hold = {nullptr, [this](void*) {
                   Lock reopening(mutex_);

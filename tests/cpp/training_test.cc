@@ -25,9 +25,10 @@ class Training : public testing::Test {
   Training() {
     for (const char* name : {"cpu:0", "cpu:1"})
       EXPECT_TRUE(engine.Put({name}, arena.Floats({2, 1}, {0, 0}), {name}).ok());
-    ticket = *Later<Ticket>([&](const auto& done) {
-                trainer.Join({{{"cpu:0"}, {"cpu:1"}}, "sgd"}, {}, done);
-              }).get();
+    ticket = Later<Joined>(
+                 [&](const auto& done) { trainer.Join({{{"cpu:0"}, {"cpu:1"}}, "sgd"}, {}, done); })
+                 .get()
+                 ->ticket;
   }
 
   Call Lookup(const std::string& table) {

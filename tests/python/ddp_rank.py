@@ -1,7 +1,9 @@
 """One of test_ddp.py's two processes. It trains a model beside its plain PyTorch twin."""
 
 import contextlib
+import copy
 import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -41,9 +43,76 @@ def train(model, optim, rank, **ddp_options):
     return norms
 
 
+class Branching(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.table = lt.nn.Embedding(11, 4, name=name)
+        self.average = lt.nn.Embedding(11, 4)
+        self.local = torch.nn.Linear(4, 1)
+
+    def forward(self, tokens, uses_table=True):
+        return self.local(self.table(tokens) if uses_table else torch.ones(4)).square().sum()
+
+
+def one_rank_without_the_table(model, optim, rank):
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizers = [optim.Adam(model.table.parameters()), torch.optim.SGD(model.local.parameters())]
+    for step in range(4):
+        model.zero_grad()
+        loss = wrapped(torch.tensor([step, 5]), uses_table=step % 2 == rank)
+        loss.backward()
+        dist.all_reduce(loss.detach())
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def uneven_batches(model, optim, rank):
+    wrapped = DistributedDataParallel(model)
+    optimizer = optim.SGD(model.parameters(), lr=0.05)
+    for longer, divides in [(0, True), (1, False)]:
+        with wrapped.join(divide_by_initial_world_size=divides):
+            for step in range(1 + 2 * (rank == longer)):
+                optimizer.zero_grad()
+                wrapped(torch.tensor([step, 6 + rank])).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 5)
+                optimizer.step()
+    assert getattr(optimizer, "steps", 6) == 6
+
+
+def writes_on_every_rank(model, optim, rank):
+    model.table.weight.data.mul_(0.5)
+    wrapped = DistributedDataParallel(model)
+    for name in ("AdamW", "SGD"):
+        optimizer = getattr(optim, name)(model.parameters(), lr=0.05)
+        for step in range(3):
+            optimizer.zero_grad()
+            wrapped(torch.tensor([step, 6 + rank])).backward()
+            optimizer.step()
+            model.average.weight.data.lerp_(model.table.weight.data, 0.3)
+            model.table.weight.data[6].mul_(0.5)
+            if step == 0:
+                saved = copy.deepcopy(optimizer.state_dict())
+            if step == 1:
+                optimizer.load_state_dict(saved)
+
+
+def compare_habits(rank):
+    for habit in (one_rank_without_the_table, uneven_batches, writes_on_every_rank):
+        for name in (None, habit.__name__):
+            torch.manual_seed(0)
+            ours, theirs = twin(lambda name=name: Branching(name))
+            dist.barrier()
+            for model, optim in [(theirs, torch.optim), (ours, lt.optim)]:
+                model.average.requires_grad_(False)
+                habit(model, optim, rank)
+            assert_near(ours.state_dict(), theirs.state_dict())
+            dist.barrier()
+
+
 def main(address, meeting, rank):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"file://{meeting}", timedelta(seconds=120), 2, rank)
     with lossd.connect(address) as client:
         lt.set_client(client)
         for name, options in [
@@ -58,6 +127,7 @@ def main(address, meeting, rank):
             assert_near(train(ours, lt.optim, rank, **options), expected)
             assert_near(ours.state_dict(), theirs.state_dict())
             dist.barrier()
+        compare_habits(rank)
     print("the same")
 
 

@@ -7,9 +7,7 @@ from harness import ROOT, run_python
 pytestmark = pytest.mark.once
 
 
-def test_two_ranks_with_accumulation_and_clipping_get_the_weights_of_plain_ddp(
-    server, client, tmp_path
-):
+def test_two_ranks_get_the_weights_of_plain_ddp(server, client, tmp_path):
     def run_rank(rank):
         script = ROOT / "tests/python/ddp_rank.py"
         return run_python(script, server.address, tmp_path / "meeting", rank)

@@ -52,6 +52,11 @@ def test_the_training_examples(execute, client):
     assert [client.get(name).version for name in ("items.weight", "weights")] == [4, 2]
 
 
+def test_the_example_of_remote_weights(execute, capsys):
+    execute(*blocks("docs/weights.md", "python"))
+    assert capsys.readouterr().out == "torch.Size([1002, 16]) 0.0\n"
+
+
 def test_the_example_of_precision(execute):
     (code,) = blocks("docs/precision.md", "python")
     execute(code + "assert 7 < loss < 10")

@@ -291,7 +291,7 @@ def test_a_write_keeps_the_incarnation_and_counts_a_version_only_for_other_value
     table.load_optimizer_state(1, {"sum": np.full((4, 4), 3, np.float32)})
     with refused("INVALID_OPTION", "state", says="'sum' for adagrad"):
         table.load_optimizer_state(1, {"exp_avg": np.ones((4, 4), np.float32)})
-    with refused("INVALID_VALUE", "master"):
+    with refused("INVALID_OPTION", "state", says="'master'"):
         table.load_optimizer_state(1, {"sum": np.ones((4, 4), np.float32), "master": [1.0]})
     group.backward([adding(table, [0])])
     group.step(lr=1)

@@ -42,10 +42,13 @@ def test_a_module_obeys_the_default_device_and_moves_only_when_told(lt, name):
     assert devices_of(seeded.to("cpu").float()) == {SECOND}
     assert (devices_of(given.place(FIRST)), given.device) == ({FIRST}, FIRST)
 
-    assert given.weight.pull().equal(WEIGHT)
-    assert (given.weight.requires_grad, seeded.weight.requires_grad) == (False, True)
-    assert seeded.weight.pull().equal(elsewhere.weight.pull())
-    assert not seeded.weight.pull().equal(kind(4, 6, *rest).weight.pull())
+    given, seeded, elsewhere, other = (
+        next(module.parameters()) for module in (given, seeded, elsewhere, kind(4, 6, *rest))
+    )
+    assert given.pull().equal(WEIGHT)
+    assert (given.requires_grad, seeded.requires_grad) == (False, True)
+    assert seeded.pull().equal(elsewhere.pull())
+    assert not seeded.pull().equal(other.pull())
 
 
 def test_seeded_weights_start_as_pytorchs_do(lt):
@@ -110,26 +113,6 @@ def test_an_error_says_which_module_holds_the_weight(lt):
         lt.nn.LinearCrossEntropyLoss.from_pretrained(torch.nn.Linear(4, 5))
 
 
-def test_a_name_is_shared_and_resumed_but_never_taken_for_other_weights(client, lt):
-    table = lt.nn.Embedding.from_pretrained(WEIGHT, freeze=False, name="words", device=FIRST)
-    with refused("TENSOR_EXISTS", "name", says="other values"):
-        lt.nn.Embedding.from_pretrained(TEACHER, name="words")
-    with refused("TENSOR_EXISTS", "name", says="float32[6, 5]"):
-        lt.nn.Embedding(6, 5, name="words")
-    with refused("DEVICE_MISMATCH", "device", says="place"):
-        lt.nn.Embedding(6, 4, name="words", device=SECOND)
-    optimizer = lt.optim.Adagrad(table.parameters())
-    table(INDICES).sum().backward()
-    optimizer.step()
-
-    again = lt.nn.Embedding.from_pretrained(WEIGHT, freeze=False, name="words")
-    with pytest.raises(ValueError, match="Two parameters"):
-        lt.optim.Adagrad([table.weight, again.weight])
-    resumed = lt.optim.Adagrad(again.parameters())
-    assert (resumed.steps, resumed.state_dict()["state"][0]["step"]) == (1, 1)
-    assert client.get("words.weight").numpy().tolist() == again.weight.pull().tolist()
-
-
 def test_a_copy_is_a_new_resident_and_an_unnamed_one_ends_with_its_module(client, lt):
     layer = lt.nn.Linear.from_pretrained(WEIGHT)
     other = copy.deepcopy(layer)
@@ -160,6 +143,7 @@ def test_a_collection_spreads_its_tables_and_uses_one_round_trip_each_way(client
     assert devices_of(bags) == {FIRST, SECOND}
     assert client.get("bags.items.weight").shape == (30, 4)
     optimizer = lt.optim.SGD(bags.parameters(), lr=1)
+    bags({"tags": INDICES[None]})["tags"].mul(0).sum().backward()
     sent, unary = [], client._transport.unary
     monkeypatch.setattr(
         client._transport,
@@ -175,7 +159,7 @@ def test_a_collection_spreads_its_tables_and_uses_one_round_trip_each_way(client
         per_sample_weights={"users": X[:, 0]},
     )
     (pooled["items"].sum() + pooled["seen"].sum() + pooled["users"].sum()).backward()
-    assert sent == ["Compute", "Compute", "Barrier"]
+    assert sent == ["Compute", "Compute"]
     optimizer.step()
 
     assert_close(pooled["items"][2], weights["items"][[3, 5, 1]].sum(0))
@@ -193,3 +177,92 @@ def test_a_collection_names_the_feature_at_fault(lt):
         bags({"a": INDICES[None], "b": INDICES[None]})
     with refused("UNKNOWN_ARGUMENT", "values", says="'a', 'b'"):
         bags({"c": INDICES[None]})
+
+
+def test_a_collection_takes_more_features_than_a_request_has_calls(lt):
+    features = {f"f{i}": "t" for i in range(1030)}
+    bags = lt.nn.EmbeddingBagCollection.from_pretrained({"t": WEIGHT}, False, features=features)
+    optimizer = lt.optim.SGD(bags.parameters(), lr=2**-10)
+    values = dict.fromkeys(features, torch.tensor([[1]]))
+    sum(bags(values).values()).sum().backward()
+    optimizer.step()
+    assert_close(bags["t"].weight.pull()[1], WEIGHT[1] - 1030 / 1024)
+    with refused("INDEX_OUT_OF_RANGE", "input", says="feature 'f1028'"):
+        bags(values | {"f1028": torch.tensor([[6]])})
+
+
+@pytest.mark.parametrize("name", ["Embedding", "Linear"])
+def test_a_frozen_module_from_anothers_weight_follows_it_and_adds_no_gradient(lt, name):
+    policy = lt.nn.Embedding.from_pretrained(torch.zeros(4, 4), freeze=False)
+    reference = getattr(lt.nn, name).from_pretrained(policy.weight, freeze=True)
+    optimizer = lt.optim.SGD(policy.parameters(), lr=1)
+    ids = torch.arange(4)
+    (policy(ids) - reference(ids if name == "Embedding" else torch.eye(4))).sum().backward()
+    optimizer.step()
+    assert reference.weight.pull().tolist() == [[-1] * 4] * 4
+    assert lt.nn.Embedding.from_pretrained(policy.weight, freeze=False).weight is policy.weight
+    assert lt.nn.Linear.from_pretrained(policy.weight).weight is policy.weight
+
+
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyLoss"), reason="PyTorch lacks it")
+@pytest.mark.parametrize("out_features", [(), (2, 3)])
+@pytest.mark.parametrize("has_probabilities", [False, True])
+def test_the_head_is_pytorchs(lt, out_features, has_probabilities):
+    options = {"out_features": out_features, "weight": torch.rand(6), "label_smoothing": 0.1}
+    ours, theirs = (
+        nn.LinearCrossEntropyLoss(4, 6, bias=True, **options) for nn in (lt.nn, torch.nn)
+    )
+    assert isinstance(ours, type(theirs))
+    assert repr(ours).count(theirs.extra_repr()) == 1
+    ours.load_state_dict(theirs.state_dict())
+    target = torch.randn(5, 6, *out_features).softmax(1)
+    target = target if has_probabilities else target.argmax(1)
+    results = []
+    for head, optim in [(ours, lt.optim), (theirs, torch.optim)]:
+        optimizer = optim.SGD(head.parameters(), lr=1)
+        loss = head(X, target)
+        loss.backward()
+        optimizer.step()
+        results.append((loss, head.state_dict()))
+    assert_close(*results)
+    assert_close(ours.predict(X), theirs.linear(X).view(5, 6, *out_features).argmax(1))
+
+
+def test_the_heads_old_spellings_name_the_new_ones(lt):
+    head = lt.nn.LinearCrossEntropyLoss(4, 6)
+    with pytest.raises(AttributeError, match=r"\.linear\.weight"):
+        head.weight = lt.nn.Embedding(6, 4).weight
+    with pytest.raises(TypeError, match="argument 'weight'"):
+        lt.nn.LinearCrossEntropyLoss(4, 6, class_weight=torch.ones(6))
+    with refused("INVALID_OPTION", "ignore_index", says="probabilities"):
+        lt.nn.LinearCrossEntropyLoss(4, 6, ignore_index=0)(X, torch.rand(5, 6))
+
+
+def test_a_head_takes_probabilities_for_sequences(lt):
+    hidden, target = torch.randn(2, 3, 4), torch.rand(2, 3, 6)
+    losses = lt.functional.linear_cross_entropy(hidden, WEIGHT, target, reduction="none")
+    assert_close(losses, -((hidden @ WEIGHT.T).log_softmax(-1) * target).sum(-1))
+
+
+@pytest.mark.parametrize("how", ["to_empty", "assign"])
+def test_a_model_built_on_the_meta_device_makes_its_weights_later(client, lt, how):
+    def build():
+        head = lt.nn.LinearCrossEntropyLoss(4, 6, bias=True, name="head", device=SECOND)
+        return torch.nn.Sequential(lt.nn.Embedding(6, 4, padding_idx=0), head)
+
+    with torch.device("meta"):
+        model = build().to(torch.bfloat16)
+    model[0].requires_grad_(False)
+    assert client.list() == []
+    assert all(p.is_meta for p in model.parameters())
+    saved = {key: torch.ones(p.shape, dtype=p.dtype) for key, p in model.state_dict().items()}
+    if how == "assign":
+        model.load_state_dict(saved, assign=True)
+    else:
+        model.to_empty(device="cpu")[0].reset_parameters()
+        assert model[0].weight.abs().sum(1).ne(0).tolist() == [False] + [True] * 5
+        model.load_state_dict(saved)
+    assert_close(model.state_dict(), saved)
+    assert [p.requires_grad for p in model.parameters()] == [False, True, True]
+    assert (client.get("head.bias").device, len(client.list())) == (SECOND, 3)
+    assert lt.nn.Linear(2, 2, device="meta").weight.is_meta

@@ -1,5 +1,6 @@
 """Stock training loops give PyTorch's weights. What cannot work raises."""
 
+import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,9 @@ class Model(torch.nn.Module):
         self.bag = lossd.torch.nn.EmbeddingBag(20, 6, mode="mean", name=name and f"{name}.bag")
         self.local = torch.nn.Linear(6, 6)
         self.remote = lossd.torch.nn.Linear(6, 5, name=name and f"{name}.remote")
-        self.head = lossd.torch.nn.LinearCrossEntropyLoss(5, 7, name=name and f"{name}.head")
+        self.head = lossd.torch.nn.LinearCrossEntropyLoss(
+            5, 7, bias=True, name=name and f"{name}.head"
+        )
 
     def forward(self, bags, labels):
         hidden = self.local(self.bag(bags)).float().tanh()
@@ -95,7 +98,7 @@ def with_gradients_that_must_not_count(model, optimizer):
     asked = torch.autograd.grad(loss, model.local.weight, retain_graph=True)
     loss.backward(inputs=[model.remote.weight], retain_graph=True)
     loss.backward()
-    model.head.bias.grad = None
+    model.head.linear.bias.grad = None
     model.remote.bias.grad /= 4
     optimizer.step()
     return asked
@@ -119,6 +122,75 @@ def with_activation_checkpoints(model, optimizer):
         optimizer.step()
 
 
+def clipped_after_each_pass(model, optimizer):
+    for step in range(2):
+        for micro in range(3):
+            model(*batch(3 * step + micro)).backward()
+            clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def clipped_in_other_ways(model, optimizer):
+    norms = []
+    for step, norm_type in enumerate([1, "inf", 2]):
+        optimizer.zero_grad(set_to_none=step != 1)
+        model(*batch(step)).backward()
+        clip_grad_value_(model.parameters(), 0.05)
+        model(*batch(5)).backward()
+        norms.append(clip_grad_norm_(model.parameters(), 0.03, norm_type))
+        optimizer.step()
+    return norms
+
+
+def with_norms_read_after_the_step(model, optimizer):
+    plain(model, optimizer)
+    return [parameter.grad.norm() for parameter in model.parameters()]
+
+
+def with_a_pass_that_is_thrown_away_after_the_step(model, optimizer):
+    for step in range(3):
+        plain(model, optimizer, [step])
+        model(*batch(9)).backward()
+
+
+def with_gradients_set_by_hand(model, optimizer):
+    model(*batch(0)).backward()
+    saved, model.bag.weight.grad = model.bag.weight.grad, None
+    model.bag.weight.grad = saved
+    model.bag.weight.grad[3:5] = 0
+    model.remote.weight.grad = model.remote.weight.grad.sign()
+    model.remote.bias.grad = torch.ones(5)
+    model(*batch(1)).backward()
+    optimizer.step()
+
+
+def with_a_penalty_on_the_weights(model, optimizer):
+    for step in range(3):
+        optimizer.zero_grad()
+        penalty = sum(parameter.square().sum() for parameter in model.parameters())
+        rows = model.bag.weight[2].sum() + model.bag.weight[[1, 1, 5]].sin().sum()
+        (model(*batch(step)) + penalty / 10 + rows).backward()
+        optimizer.step()
+
+
+def with_a_step_by_hand(model, _):
+    for step in range(3):
+        model.zero_grad()
+        model(*batch(step)).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.1 * parameter.grad
+
+
+def with_a_lookup_from_before_the_step(model, optimizer):
+    early = model.bag(batch(7)[0])
+    plain(model, optimizer, [0])
+    optimizer.zero_grad()
+    early.square().sum().backward()
+    optimizer.step()
+
+
 def compiled(model, optimizer):
     torch.compiler.reset()
     plain(torch.compile(model, backend="aot_eager"), optimizer)
@@ -135,6 +207,14 @@ def compiled(model, optimizer):
         with_gradients_that_must_not_count,
         with_a_kept_gradient,
         with_activation_checkpoints,
+        clipped_after_each_pass,
+        clipped_in_other_ways,
+        with_norms_read_after_the_step,
+        with_a_pass_that_is_thrown_away_after_the_step,
+        with_gradients_set_by_hand,
+        with_a_penalty_on_the_weights,
+        with_a_step_by_hand,
+        with_a_lookup_from_before_the_step,
         compiled,
     ],
 )
@@ -240,93 +320,124 @@ def test_backward_names_a_rank_that_never_comes_unless_it_need_not_wait(lt):
         lt.optim.SGD(Model().parameters(), rank=0, ranks=2)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad"])
-def test_a_stock_optimizer_raises(lt, name):
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("SGD", r"Use lossd\.torch\.optim\.SGD,"),
+        ("Adam", r"Use lossd\.torch\.optim\.Adam,"),
+        ("Adagrad", r"Use lossd\.torch\.optim\.Adagrad,"),
+        ("RMSprop", "Keep it for the local ones"),
+    ],
+)
+def test_a_stock_optimizer_says_which_to_use(lt, name, says):
     model = Model()
-    with pytest.raises(RuntimeError, match=r"lossd\.torch\.optim"):
+    with pytest.raises(RuntimeError, match=says):
         plain(model, getattr(torch.optim, name)(model.parameters()))
 
 
 def twice_without_zero_grad(model, optimizer):
     optimizer.step()
     model(*batch(1)).backward()
+    optimizer.step()
 
 
-def clipped_between_passes(model, _):
-    clip_grad_norm_(model.parameters(), 1e9)
-    model(*batch(1)).backward()
-
-
-def replaced_before_its_step(model, _):
-    lossd.torch.optim.SGD(model.parameters()).step()
-
-
-def stashed(model, _):
+def stashed(model, optimizer):
     saved, model.bag.weight.grad = model.bag.weight.grad, None
     model(*batch(1)).backward()
     model.bag.weight.grad = saved
-
-
-def tied_through_a_copy(model, _):
-    model.remote.weight = torch.nn.Parameter(model.remote.weight.data)
-    model(*batch(1))
-
-
-def clipped_when_not_finite(model, optimizer):
-    (model(*batch(1)) * torch.nan).backward()
-    clip_grad_norm_(model.parameters(), 1)
     optimizer.step()
 
 
-def taken_over(model, optimizer):
-    lossd.torch.optim.SGD(model.parameters())
-    optimizer.step()
+def clipped_with(number):
+    def action(model, optimizer):
+        model.bag(batch(1)[0]).backward(torch.full((8, 6), number))
+        clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+
+    return action
 
 
 @pytest.mark.parametrize(
     ("action", "says"),
     [
-        (lambda model, _: clip_grad_value_(model.parameters(), 1), "norm_type=2"),
-        (lambda model, _: clip_grad_norm_(model.parameters(), 1, 1), "norm_type=2"),
-        (lambda model, _: clip_grad_norm_(model.parameters(), 1, "inf"), "norm_type=2"),
-        (lambda model, _: model.bag.weight.grad.add_(1), "stays on the server"),
-        (lambda model, _: model.bag.weight.grad.data.mul_(torch.ones(6)), "stays on the server"),
-        (lambda model, _: model.bag.weight.grad.abs().max(), "stays on the server"),
-        (lambda model, _: setattr(model.bag.weight, "grad", torch.ones(1)), "pull"),
-        (lambda model, _: model.bag.weight.register_hook(print), "pull"),
-        (lambda model, _: model.bag.weight.square().sum(), "pull"),
-        (lambda model, _: model.bag.weight.detach().cpu().numpy(), "pull"),
-        (lambda model, _: model.bag.weight.data.normal_(), "push"),
-        (lambda model, _: torch.nn.init.xavier_uniform_(model.bag.weight), "push"),
-        (lambda model, _: setattr(model.bag.weight, "data", torch.ones(1)), "push"),
-        (lambda model, _: model.half(), "with that dtype"),
+        (lambda model, _: model.bag.weight.register_hook(print), "between backward"),
+        (lambda model, _: model.bag.weight.add_(1), "no_grad|leaf Variable"),
+        (lambda model, _: model.double(), "Use float32"),
         (lambda model, _: torch.autograd.grad(model(*batch(0)), model.bag.weight), "backward"),
         (twice_without_zero_grad, "zero_grad"),
-        (clipped_between_passes, "after the last backward"),
-        (taken_over, "one optimizer at a time"),
-        (replaced_before_its_step, "was not kept"),
-        (stashed, "cannot be used"),
-        (tied_through_a_copy, "assign the parameter itself"),
-        (clipped_when_not_finite, "skip this step"),
+        (stashed, "clone"),
+        (clipped_with(torch.nan), "skip this step"),
+        (clipped_with(torch.inf), "skip this step"),
     ],
 )
-def test_what_cannot_work_says_what_to_do(lt, action, says):
+def test_what_cannot_work_says_what_to_do_and_training_goes_on(lt, action, says):
     model = Model()
     optimizer = lt.optim.SGD(model.parameters())
     model(*batch(0)).backward()
     with pytest.raises(RuntimeError, match=says):
         action(model, optimizer)
-
-
-def test_a_gradient_from_before_the_optimizer_is_not_lost_in_silence(lt):
-    model = Model()
-    model(*batch(0)).backward()
-    assert model.local.weight.grad.abs().max() > 0
-    optimizer = lt.optim.SGD(model.parameters())
-    with pytest.raises(RuntimeError, match="was not kept"):
-        optimizer.step()
     plain(model, optimizer)
-    assert optimizer.steps == 4
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def test_a_gradient_from_before_the_optimizer_counts(lt):
+    torch.manual_seed(0)
+    models = twin(Model)
+    for model, optim in zip(models, [lt.optim, torch.optim], strict=True):
+        model(*batch(0)).backward()
+        optimizer = adagrad(optim, model.parameters())
+        model(*batch(1)).backward()
+        optimizer.step()
+    assert_near(*(model.state_dict() for model in models))
+
+
+def test_a_large_one_is_not_kept_and_a_step_that_needs_it_says_so(lt):
+    table = lt.nn.Embedding(70_000, 64)
+    table(torch.tensor([1])).sum().backward()
+    optimizer = lt.optim.SGD(table.parameters())
+    with pytest.raises(RuntimeError, match="before any optimizer"):
+        optimizer.step()
+    optimizer.zero_grad()
+    table(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    assert optimizer.steps == 1
+
+
+def test_a_state_dict_carries_the_count_of_steps(lt):
+    model = Model("model")
+    for name in ("SGD", "AdamW"):
+        optimizer = getattr(lt.optim, name)(model.parameters())
+        plain(model, optimizer, range(3))
+        file = io.BytesIO()
+        torch.save(optimizer.state_dict(), file)
+        plain(model, optimizer, range(2))
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        assert optimizer.steps == 3
+    plain(model, optimizer, range(1))
+    del model, optimizer
+    assert lt.optim.AdamW(Model("model").parameters()).steps == 4
+
+
+@pytest.mark.parametrize("fault", ["shape", "key"])
+def test_a_state_dict_that_is_refused_changes_nothing(lt, fault):
+    torch.manual_seed(0)
+    models = twin(Model)
+    ours, theirs = (
+        o.AdamW(m.parameters(), eps=0.01)
+        for o, m in zip([lt.optim, torch.optim], models, strict=True)
+    )
+    plain(models[0], ours, [0])
+    saved = copy.deepcopy(ours.state_dict())
+    plain(models[0], ours, [1])
+    saved["param_groups"][0]["lr"] = 5
+    last = saved["state"][max(saved["state"])]
+    last.update(exp_avg=torch.zeros(3)) if fault == "shape" else last.pop("exp_avg")
+    with pytest.raises((RuntimeError, lossd.Error), match="exp_avg"):
+        ours.load_state_dict(saved)
+    plain(models[0], ours, [2])
+    plain(models[1], theirs, range(3))
+    assert_near(*(model.state_dict() for model in models))
+    assert ours.steps == 3
 
 
 def test_models_in_threads_do_not_disturb_each_other(lt):

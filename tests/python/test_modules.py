@@ -15,7 +15,6 @@ torch.manual_seed(0)
 X, Y, Z = torch.randn(3, 6, 4).unbind()
 LABELS = torch.tensor([0, 1, 2, 3, 1, 2])
 WEIGHT = torch.tensor([1.0, 2, 3, 4])
-LISTED_AS_DIFFERENT = {"linear_cross_entropy", "LinearCrossEntropyLoss"}  # In docs/ops.md.
 
 
 def value_and_gradient(function, first, *rest):
@@ -44,15 +43,19 @@ def test_a_module_is_pytorchs(lt, name, keywords, arguments, reduction):
 
 
 def test_signatures_are_pytorchs_and_every_op_has_a_function(client):
-    def parameters(function):
+    def parameters(function, stock):
         own = inspect.signature(function).parameters.values()
-        return [(p.name, p.default) for p in own if p.kind != p.KEYWORD_ONLY]
+        return [
+            (p.name, p.kind, p.default) for p in own if p.kind < p.KEYWORD_ONLY or p.name in stock
+        ]
 
     assert set(lossd.torch.functional.__all__) == set(client.describe().ops)
     for ours, theirs in [(lossd.torch.functional, torch.nn.functional), (lossd.torch.nn, torch.nn)]:
         for name in set(ours.__all__) & set(dir(theirs)) - {"linear"}:  # A builtin has none.
-            is_same = parameters(getattr(ours, name)) == parameters(getattr(theirs, name))
-            assert is_same != (name in LISTED_AS_DIFFERENT), name
+            stock = inspect.signature(getattr(theirs, name)).parameters
+            assert parameters(getattr(ours, name), stock) == parameters(
+                getattr(theirs, name), stock
+            )
 
 
 def test_batch_hard_triplet_loss(lt):

@@ -47,14 +47,10 @@ def evaluate(function, name, sample, dtype):
     return [output, *(grad.to_dense() for grad in torch.autograd.grad(output, leaves, upstream))]
 
 
-def refusal_of(name, sample):
+def refusal_of(sample):
     """The reason and the argument; or None."""
     if sample.kwargs.get("max_norm") is not None:
         return "INVALID_OPTION", "max_norm"
-    if name == "linear_cross_entropy" and sample.args[1].is_floating_point():
-        return "DTYPE_MISMATCH", "target"
-    if name == "linear_cross_entropy" and sample.args[0].dim() > 2:
-        return "SHAPE_MISMATCH", "input"
     return None
 
 
@@ -63,7 +59,7 @@ def refusal_of(name, sample):
 def test_samples(lt, name, requires_grad):
     function = getattr(lt.functional, name)
     for sample in samples(name, requires_grad):
-        if refusal := refusal_of(name, sample):
+        if refusal := refusal_of(sample):
             with pytest.raises(lossd.Error) as caught:
                 evaluate(function, name, sample, torch.float32)
             assert refusal in [(v.reason, v.arguments[0]) for v in caught.value.violations]
@@ -82,11 +78,8 @@ def test_samples(lt, name, requires_grad):
 
 def test_the_manual_gives_the_counts():
     counts = collections.Counter(
-        (refusal_of(name, sample) or [None])[-1]
-        for name in SHARED
-        for sample in samples(name, False)
+        (refusal_of(sample) or [None])[-1] for name in SHARED for sample in samples(name, False)
     )
     manual = " ".join((ROOT / "docs/ops.md").read_text().split())
     assert f"{counts.total()} samples for these {len(SHARED)} ops" in manual
     assert f"{counts['max_norm']} with `max_norm`" in manual
-    assert f"{counts['target'] + counts['input']} of `linear_cross_entropy`" in manual

@@ -14,15 +14,17 @@ CASES = [
     ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "maximize": True}),
     ("Adagrad", {}),
     ("Adagrad", {"lr": 0.5, "lr_decay": 0.2, "weight_decay": 0.1, "initial_accumulator_value": 2}),
+    ("Adam", {"lr": 0.1, "weight_decay": 0.2, "maximize": True}),
+    ("Adam", {"lr": 0.1, "weight_decay": 0.2, "decoupled_weight_decay": True}),
     ("AdamW", {}),
     ("AdamW", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 0.01, "weight_decay": 0.3}),
 ]
 
 
-def give(lt, table, gradient, rows=None):
+def give(table, gradient, rows=None):
     """Makes `gradient` exactly that of the table's `rows`."""
     rows = torch.arange(len(gradient)) if rows is None else torch.tensor(rows)
-    lt.functional.embedding(rows, table.weight).backward(gradient)
+    table(rows).backward(gradient)
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
@@ -40,7 +42,7 @@ def test_weights_and_state_are_pytorchs_and_either_loads_the_others_state(lt, na
             theirs.load_state_dict(ours.state_dict())
         local.grad = torch.randn(9, 37)
         ours.zero_grad()
-        give(lt, table, local.grad)
+        give(table, local.grad)
         ours.step()
         theirs.step()
     assert_near([table.weight.pull()], [local])
@@ -68,18 +70,49 @@ def test_rowwise_adagrad_keeps_one_sum_for_each_row(lt):
     assert_near([optimizer.state_dict()["state"][0]["sum"]], [sums["weight"].flatten()])
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowwiseAdagrad", "AdamW"])
-def test_rows_that_were_not_looked_up_keep_their_bits_and_their_state(lt, name):
-    table = lt.nn.Embedding(6, 4)
+@pytest.mark.parametrize(
+    ("name", "options", "sparse"),
+    [
+        *[(name, options, False) for name, options in CASES],
+        ("SGD", {"lr": 0.1}, True),
+        ("Adagrad", {"lr": 0.1, "lr_decay": 0.1}, True),
+        ("SparseAdam", {"lr": 0.1, "eps": 0.01, "maximize": True}, True),
+    ],
+)
+def test_a_table_of_which_few_rows_are_used_trains_as_pytorchs(lt, name, options, sparse):
+    start, results = torch.randn(7, 5), []
+    for nn, optim in [(lt.nn, lt.optim), (torch.nn, torch.optim)]:
+        table = nn.Embedding.from_pretrained(start.clone(), freeze=False, sparse=sparse)
+        optimizer = getattr(optim, name)(table.parameters(), **options)
+        for step in range(9):
+            optimizer.zero_grad(set_to_none=step % 2 == 0)
+            if step % 4 != 3:
+                table(torch.tensor([step % 5, 1])).square().sum().backward()
+            optimizer.step()
+        results.append([table.weight.detach(), *optimizer.state[table.weight].values()])
+    assert_near(*results)
+
+
+def test_sparse_adam_refuses_a_dense_table_as_pytorchs_does(lt):
+    table = lt.nn.Embedding(3, 2)
+    optimizer = lt.optim.SparseAdam(table.parameters())
+    give(table, torch.ones(3, 2))
+    with pytest.raises(RuntimeError, match="sparse=True"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW"])
+def test_a_sparse_tables_other_rows_keep_their_bits_and_their_state(lt, name):
+    table = lt.nn.Embedding(6, 4, sparse=True)
     momentum = {"momentum": 0.9} if name == "SGD" else {}
     optimizer = getattr(lt.optim, name)(table.parameters(), lr=0.1, weight_decay=0.5, **momentum)
 
     def step(rows):
         optimizer.zero_grad()
-        give(lt, table, torch.ones(len(rows), 4), rows)
+        give(table, torch.ones(len(rows), 4), rows)
         optimizer.step()
         state = optimizer.state_dict()["state"][0]
-        return [table.weight.pull(), *(t for key, t in state.items() if key != "step")]
+        return [table.weight.pull(), *(t.clone() for key, t in state.items() if key != "step")]
 
     for before, after in zip(step([1, 4]), step([4, 2]), strict=True):
         assert [row for row in range(6) if not before[row].equal(after[row])] == [2, 4]
@@ -93,7 +126,7 @@ def test_updates_too_small_for_16_bits_add_up_in_a_master_weight(lt, dtype):
     def after_steps(count):
         for _ in range(count):
             optimizer.zero_grad()
-            give(lt, table, torch.ones(2, 3, dtype=dtype))
+            give(table, torch.ones(2, 3, dtype=dtype))
             optimizer.step()
         return table.weight.pull()
 

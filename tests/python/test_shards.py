@@ -168,21 +168,21 @@ def test_a_loaded_tensor_that_fits_on_no_device_is_sharded(tmp_path, flags):
 
 
 def test_a_modules_bias_teacher_and_copy_follow_its_weight(client):
-    head = lt.nn.LinearCrossEntropyLoss(4, ROWS, sharded=True, pool="b")
-    table = lt.nn.Embedding.from_pretrained(head.weight)
-    student = lt.nn.LinearKLDivLoss(2, ROWS, head.weight)
+    head = lt.nn.LinearCrossEntropyLoss(4, ROWS, bias=True, sharded=True, pool="b")
+    table = lt.nn.Embedding.from_pretrained(head.linear.weight)
+    student = lt.nn.LinearKLDivLoss(2, ROWS, head.linear.weight)
     tables = lt.nn.EmbeddingBagCollection({"t": (ROWS, 2)}, sharded=True, pool="b")
-    for parameter in [head.bias, table.weight, student.weight, tables["t"].weight]:
-        assert parameter.resident.shards == head.weight.resident.shards
-    assert copy.deepcopy(head).bias.resident.shards == head.weight.resident.shards
+    for parameter in [head.linear.bias, table.weight, student.weight, tables["t"].weight]:
+        assert parameter.resident.shards == head.linear.weight.resident.shards
+    assert copy.deepcopy(head).linear.bias.resident.shards == head.linear.weight.resident.shards
     assert (
-        lt.nn.LinearKLDivLoss(2, ROWS, head.weight, sharded=True).weight.resident.devices
+        lt.nn.LinearKLDivLoss(2, ROWS, head.linear.weight, sharded=True).weight.resident.devices
         == FOUR[2:]
     )
-    assert lt.nn.LinearKLDivLoss(2, ROWS, head.weight, pool="a").device in FOUR[:2]
+    assert lt.nn.LinearKLDivLoss(2, ROWS, head.linear.weight, pool="a").device in FOUR[:2]
     assert "sharded=True" in repr(head)
-    assert head.shard("a").bias.resident.devices == FOUR[:2]
-    assert head.place("cpu:3").bias.resident.devices == ["cpu:3"]
+    assert head.shard("a").linear.bias.resident.devices == FOUR[:2]
+    assert head.place("cpu:3").linear.bias.resident.devices == ["cpu:3"]
 
 
 def test_a_student_follows_a_teacher_that_fits_on_no_device(client):
@@ -200,8 +200,8 @@ def train_large(server, first, last):
     """A table and a head of three times LIMIT each, with no option for that."""
     with server.connect() as client:
         lt.set_client(client)
-        table = lt.nn.EmbeddingBag(LARGE, WIDTH, name="table", seed=1)
-        head = lt.nn.LinearCrossEntropyLoss(WIDTH, LARGE, name="head", seed=2)
+        table = lt.nn.EmbeddingBag(LARGE, WIDTH, sparse=True, name="table", seed=1)
+        head = lt.nn.LinearCrossEntropyLoss(WIDTH, LARGE, bias=True, name="head", seed=2)
         parameters = [*table.parameters(), *head.parameters()]
         optimizer = lt.optim.RowwiseAdagrad(parameters, lr=0.1)
         losses = []

@@ -1,5 +1,7 @@
 """Plain PyTorch forms of lossd.torch's modules, to train beside them."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 
@@ -7,15 +9,18 @@ import definitions
 import lossd.torch as lt
 
 
-class Head(torch.nn.Linear):
-    def __init__(self, ours):
-        super().__init__(ours.in_features, ours.num_classes, ours.bias is not None)
-        self.register_buffer("class_weight", ours.class_weight)
-        self.options = {"reduction": ours.reduction, "label_smoothing": ours.label_smoothing}
+class Head(torch.nn.Module):
+    """Older releases of PyTorch have no LinearCrossEntropyLoss."""
+
+    def __init__(self, inputs, classes, bias=False, weight=None, **options):
+        super().__init__()
+        self.linear = torch.nn.Linear(inputs, classes, bias)
+        self.register_buffer("weight", weight)
+        self.options = options
 
     def forward(self, input, target):
-        logits = super().forward(input).flatten(0, -2)
-        loss = F.cross_entropy(logits, target.flatten(), self.class_weight, **self.options)
+        logits = self.linear(input).flatten(0, -2)
+        loss = F.cross_entropy(logits, target.flatten(), self.weight, **self.options)
         return loss.view(target.shape) if loss.dim() else loss
 
 
@@ -44,7 +49,9 @@ def local(ours):
         case lt.nn.Linear():
             return torch.nn.Linear(ours.in_features, ours.out_features, ours.bias is not None)
         case lt.nn.LinearCrossEntropyLoss():
-            return Head(ours)
+            sizes = ours.linear.in_features, ours.num_classes, ours.linear.bias is not None
+            options = {"reduction": ours.reduction, "label_smoothing": ours.label_smoothing}
+            return Head(*sizes, ours.weight, **options)
         case lt.nn.BatchHardTripletLoss():
             return Triplet()
         case lt.nn.EmbeddingBagCollection():
@@ -54,7 +61,8 @@ def local(ours):
 
 def twin(build):
     """A model from `build`, and a local one with the same weights, tied as they are."""
-    ours, theirs = build(), build()
+    ours = build()
+    theirs = copy.deepcopy(ours)
     for name, child in theirs.named_children():
         setattr(theirs, name, local(child))
     first = {}
@@ -74,4 +82,6 @@ def assert_near(ours, theirs):
     for got, expected in zip(ours, theirs, strict=True):
         expected = torch.as_tensor(expected).detach()
         bound = 1e-5 * expected.abs().max().item()
-        torch.testing.assert_close(torch.as_tensor(got).detach(), expected, rtol=0, atol=bound)
+        torch.testing.assert_close(
+            torch.as_tensor(got).detach().clone(), expected, rtol=0, atol=bound
+        )

@@ -119,8 +119,10 @@ Result<Resident> TestEngine::Replicate(const std::string& name, const std::strin
 }
 
 Result<Ticket> TestEngine::Join(const ResidentRef& parameter, const std::string& optimizer) {
-  return Await<Ticket>(
+  const Result<Joined> joined = Await<Joined>(
       [&](auto done) { job_->trainer().Join({{parameter}, optimizer}, {}, std::move(done)); });
+  if (!joined.ok()) return joined.error();
+  return joined->ticket;
 }
 
 Result<Outcome> TestEngine::Arrive(Ticket& ticket, const std::optional<Hyperparameters>& step) {

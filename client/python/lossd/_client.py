@@ -8,7 +8,7 @@ import operator
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -18,6 +18,7 @@ from lossd._address import Address
 from lossd._calls import Call, OnMismatch, Result
 from lossd._checkpoints import Checkpoints
 from lossd._errors import local_error
+from lossd._futures import Workers
 from lossd._group import Group
 from lossd._info import OpInfo, ServerInfo, decode_info
 from lossd._jobs import JobInfo, decode_job
@@ -28,8 +29,6 @@ from lossd._resident import Resident, reference, upload
 from lossd._tls import Tls
 from lossd._transport import Transport
 from lossd.v1 import describe_pb2, jobs_pb2, residents_pb2, training_pb2
-
-_MOST_FUTURES_AT_ONCE = 16
 
 
 def connect(
@@ -69,7 +68,7 @@ class Client:
         self._lease = Lease(transport)
         self.checkpoints = Checkpoints(transport, self._lease)
         self._streaming_kinds: dict[object, int] = {}
-        self._executor = ThreadPoolExecutor(_MOST_FUTURES_AT_ONCE, "lossd")
+        self._workers = Workers()
         weakref.finalize(self, self._lease.release_soon).atexit = False
 
     @property
@@ -84,15 +83,20 @@ class Client:
 
     def close(self) -> None:
         """Waits for the futures, frees the unnamed tensors, and disconnects."""
-        if self._transport.is_own_process():
-            self._executor.shutdown()
-        self._lease.release()
-        self._transport.close()
+        try:
+            if self._transport.is_own_process():
+                self._workers.wait()
+        finally:
+            self._workers.abandon()
+            self._lease.release()
+            self._transport.close()
 
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._workers.abandon()
         self.close()
 
     def describe(self) -> ServerInfo:
@@ -178,14 +182,14 @@ class Client:
     ) -> Future[Result]:
         """`compute`, as a future. The arrays are copied, so they may be changed at once."""
         request = self._request([Call(op, arguments, options, **keywords)], pool, snapshot=True)
-        return self._executor.submit(lambda: request.send(self._transport, self._resident)[0])
+        return self._workers.submit(lambda: request.send(self._transport, self._resident)[0])
 
     def compute_all_async(
         self, calls: Sequence[Call], *, pool: str | None = None
     ) -> Future[builtins.list[Result]]:
         """`compute_all`, as a future."""
         request = self._request(calls, pool, snapshot=True)
-        return self._executor.submit(request.send, self._transport, self._resident)
+        return self._workers.submit(lambda: request.send(self._transport, self._resident))
 
     def put(
         self,
@@ -303,16 +307,20 @@ class Client:
     ) -> Group:
         """Joins the group that trains these residents, or starts one.
 
-        `optimizer` is "sgd", "adagrad", "rowwise_adagrad" or "adamw". `timeout` is how many seconds
-        this rank waits for the others. Joining again drops the rank's gradient.
+        `optimizer` is "sgd", "adagrad", "rowwise_adagrad", "adam", "adamw" or "sparse_adam".
+        `timeout` is how many seconds this rank waits for the others. Joining again drops the rank's
+        gradient.
         """
         request = training_pb2.JoinGroupRequest(
             parameters=map(reference, parameters),
             optimizer=optimizer,
             rank=rank,
             ranks=ranks,
-            lease=self._lease.id(),
         )
+        return self._join(request, timeout)
+
+    def _join(self, request: training_pb2.JoinGroupRequest, timeout: float) -> Group:
+        request.lease = self._lease.id()
 
         def send(
             calls: Sequence[Call], pool: str | None, ticket: training_pb2.Ticket

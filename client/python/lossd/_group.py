@@ -6,14 +6,23 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from lossd import _wire
 from lossd._calls import Call, Result
-from lossd._resident import Resident
+from lossd._resident import Resident, reference
 from lossd._transport import Transport
 from lossd.v1 import training_pb2
 
 SendCalls = Callable[[Sequence[Call], str | None, training_pb2.Ticket], list[Result]]
+
+
+class Update(NamedTuple):
+    """One parameter's part in a step. training.proto describes the flags, under Hyperparameters."""
+
+    options: Mapping[str, object]
+    dense: bool = False
+    zeros_if_none: bool = False
 
 
 class Group:
@@ -55,6 +64,23 @@ class Group:
             request = training_pb2.ZeroGradRequest(ticket=ticket, parameters=names)
             self._transport.unary("ZeroGrad", request, training_pb2.ZeroGradResponse)
 
+    def scale_grad(self, factors: Mapping[str, float]) -> None:
+        """Multiplies this rank's gradients, by resident's name."""
+        with self._turn() as ticket:
+            request = training_pb2.ScaleGradRequest(ticket=ticket, factors=factors)
+            self._transport.unary("ScaleGrad", request, training_pb2.ScaleGradResponse)
+
+    def gradient(self, parameter: Resident) -> _wire.Array:
+        """Downloads this rank's gradient so far, in float32 and with every row."""
+        with self._turn() as ticket:
+            request = training_pb2.CopyGradRequest(
+                ticket=ticket,
+                parameter=reference(parameter),
+                naming=parameter._client._naming(None, "", False),
+            )
+            response = self._transport.unary("CopyGrad", request, training_pb2.CopyGradResponse)
+        return parameter._temporary(response.resident).numpy()
+
     def barrier(self) -> dict[str, float]:
         """Waits for every rank, and gives the 2-norm of each mean gradient, by resident's name."""
         with self._turn() as ticket:
@@ -72,19 +98,31 @@ class Group:
         `options` are the optimizer's, such as lr=0.1. `overrides` has those of single parameters,
         by name. After a failure it may be called again: no step is taken twice.
         """
+        self._step(options, {name: Update(own) for name, own in (overrides or {}).items()})
+
+    def _step(
+        self, options: Mapping[str, object], updates: Mapping[str, Update], *, only: bool = False
+    ) -> Mapping[str, training_pb2.StateSummary]:
         with self._turn() as ticket:
             request = training_pb2.StepRequest(
                 ticket=ticket,
                 timeout_seconds=self.timeout,
                 options=_wire.encode_options(options),
                 overrides={
-                    name: training_pb2.Hyperparameters(options=_wire.encode_options(own))
-                    for name, own in (overrides or {}).items()
+                    name: training_pb2.Hyperparameters(
+                        options=_wire.encode_options(own.options),
+                        dense=own.dense,
+                        zeros_if_none=own.zeros_if_none,
+                    )
+                    for name, own in updates.items()
                 },
+                only_overrides=only,
             )
-            self.steps = self._transport.unary(
+            response = self._transport.unary(
                 "Step", request, training_pb2.StepResponse, patience=self.timeout
-            ).steps
+            )
+            self.steps = response.steps
+        return response.updated
 
     @contextmanager
     def _turn(self) -> Iterator[training_pb2.Ticket]:

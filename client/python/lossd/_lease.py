@@ -16,6 +16,7 @@ from typing import Any
 import grpc
 
 from lossd._errors import Error
+from lossd._futures import finish_at_exit
 from lossd._transport import Transport
 from lossd.v1 import residents_pb2
 
@@ -42,7 +43,7 @@ class Lease:
             if self._holder is None:
                 self._holder = threading.Thread(target=self._hold, name="lossd-lease", daemon=True)
                 self._holder.start()
-                atexit.register(self.release)
+                atexit.register(self._release_at_exit)
         return self._id
 
     def id_if_held(self) -> str:
@@ -64,7 +65,7 @@ class Lease:
 
     def release(self) -> None:
         """Frees the tensors now, if the server can be reached."""
-        atexit.unregister(self.release)
+        atexit.unregister(self._release_at_exit)
         held = self._holder is not None and not self._dropped.is_set()
         self.drop()
         if held and self._transport.is_own_process():
@@ -73,6 +74,10 @@ class Lease:
                 self._transport.unary(
                     "ReleaseLease", request, residents_pb2.ReleaseLeaseResponse, _RELEASE_SECONDS
                 )
+
+    def _release_at_exit(self) -> None:
+        finish_at_exit()  # They may need its tensors.
+        self.release()
 
     def _hold(self) -> None:
         request = residents_pb2.HoldLeaseRequest(lease=self._id, client=_this_process())

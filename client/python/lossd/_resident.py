@@ -5,20 +5,30 @@ from __future__ import annotations
 import _thread
 import contextlib
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from lossd import _wire
 from lossd._errors import Error, local_error
+from lossd._info import ServerInfo
 from lossd._placed import device_name
 from lossd._transport import MAX_UNARY_BYTES, Transport
 from lossd.v1 import residents_pb2, training_pb2
 
-if TYPE_CHECKING:
-    from lossd._client import Client
+
+class Owner(Protocol):
+    """What a handle needs of its client."""
+
+    pool: str | None
+
+    def describe(self) -> ServerInfo: ...
+
+    def put(self, name: str | None, values: object) -> Resident: ...
+
+    def _naming(self, name: str | None, origin: str, replace: bool) -> residents_pb2.Naming: ...
 
 
 class Shard(NamedTuple):
@@ -37,17 +47,17 @@ class Resident:
     `state_bytes` (of its optimizer) are as this handle last saw them.
     """
 
-    def __init__(self, client: Client, transport: Transport, proto: residents_pb2.Resident) -> None:
+    def __init__(self, client: Owner, transport: Transport, proto: residents_pb2.Resident) -> None:
         self._client = client  # Also keeps the lease.
         self._transport = transport
         self.name: str = proto.name
         self.incarnation: str = proto.incarnation
-        self.dtype: np.dtype[Any] = _wire.numpy_type(proto.dtype)
         self.shape: tuple[int, ...] = tuple(proto.shape)
         self.origin: str = proto.origin
         self.leased: bool = proto.leased
         self.read_only: bool = proto.read_only
         self._pinned_version = 0
+        self._deleter: weakref.finalize[..., Resident] | None = None
         self._see(proto)
 
     @property
@@ -55,9 +65,9 @@ class Resident:
         """The first of `devices`."""
         return self.devices[0]
 
-    def numpy(self) -> _wire.Array:
-        """Downloads the values."""
-        return self._read("")
+    def numpy(self, rows: slice | None = None) -> _wire.Array:
+        """Downloads the values, or those of a range of rows."""
+        return self._read("", None if rows is None else _range_of(rows, self.shape))
 
     def write(self, values: object) -> Resident:
         """Overwrites the values with others of the same type and shape."""
@@ -82,17 +92,17 @@ class Resident:
         return now.optimizer_steps, {name: pinned._read(name) for name in now.optimizer_state}
 
     def load_optimizer_state(self, steps: int, tensors: Mapping[str, object]) -> None:
-        """Replaces what `optimizer_state` gives. It must be in a group."""
-        arrays = {name: _wire.to_array(name, values) for name, values in tensors.items()}
-        _check_state(self.shape, steps, arrays)
-        # So the server refuses the state of another optimizer at the first write, if at all.
-        for name in sorted(arrays, key=lambda name: name == "master"):
-            self._write(name, arrays[name])
-        request = training_pb2.ResetOptimizerStateRequest(
-            resident=reference(self), steps=steps, keep=tensors
+        """Replaces what `optimizer_state` gives: all of it, or none. It must be in a group."""
+        self.refresh()
+        uploads = {name: self._put_beside(values) for name, values in tensors.items()}
+        state = training_pb2.NewState(
+            parameter=reference(self),
+            steps=steps,
+            tensors={name: reference(upload) for name, upload in uploads.items()},
         )
+        request = training_pb2.LoadOptimizerStateRequest(group=self.group, states=[state])
         self._transport.unary(
-            "ResetOptimizerState", request, training_pb2.ResetOptimizerStateResponse
+            "LoadOptimizerState", request, training_pb2.LoadOptimizerStateResponse
         )
 
     def leave_group(self) -> None:
@@ -143,7 +153,41 @@ class Resident:
                 return {"pool": pool, "sharded": True}
         return {"device": self.device}
 
+    def _put_beside(self, values: object) -> Resident:
+        return self._client.put(None, values, **self._beside())._deleted_with_handle()
+
+    def _copy(self, state: str = "", dtype: object = None) -> Resident:
+        request = residents_pb2.CopyTensorRequest(
+            source=reference(self),
+            state=state,
+            naming=self._client._naming(None, self.origin, False),
+        )
+        if dtype is not None:
+            request.dtype = _wire.wire_type("dtype", dtype)
+        response = self._transport.unary("CopyTensor", request, residents_pb2.CopyTensorResponse)
+        return self._temporary(response.resident)
+
+    def _temporary(self, proto: residents_pb2.Resident) -> Resident:
+        return Resident(self._client, self._transport, proto)._deleted_with_handle()
+
+    def _cast(self, dtype: object) -> None:
+        request = residents_pb2.CastTensorRequest(
+            resident=reference(self), dtype=_wire.wire_type("dtype", dtype)
+        )
+        response = self._transport.unary("CastTensor", request, residents_pb2.CastTensorResponse)
+        self._see(response.resident)
+
+    def _write_rows(self, state: str, rows: Sequence[range], source: Resident) -> None:
+        request = residents_pb2.WriteRowsRequest(
+            target=residents_pb2.Overwrite(resident=reference(self), state=state),
+            rows=[residents_pb2.Rows(start=each.start, stop=each.stop) for each in rows],
+            source=reference(source),
+        )
+        response = self._transport.unary("WriteRows", request, residents_pb2.WriteRowsResponse)
+        self._see(response.resident)
+
     def _see(self, proto: residents_pb2.Resident) -> None:
+        self.dtype: np.dtype[Any] = _wire.numpy_type(proto.dtype)
         self.version: int = proto.version
         self.revision: str = proto.revision
         self.devices: list[str] = list(proto.devices)
@@ -157,8 +201,10 @@ class Resident:
         self._see(response.resident)
         return response
 
-    def _read(self, state: str) -> _wire.Array:
+    def _read(self, state: str, rows: range | None = None) -> _wire.Array:
         request = residents_pb2.ReadTensorRequest(resident=reference(self), state=state)
+        if rows is not None:
+            request.rows.start, request.rows.stop = rows.start, rows.start + len(rows)
         return self._transport.exchange("ReadTensor", request, [], _decode_read)
 
     def _write(self, state: str, values: object) -> None:
@@ -174,10 +220,15 @@ class Resident:
     def _deleted_with_handle(self) -> Resident:
         """For an unnamed one that nobody else knows of."""
         # The garbage collector may strike while any lock is held, even one of `threading`'s.
-        weakref.finalize(
+        self._deleter = weakref.finalize(
             self, _thread.start_new_thread, _try_to_delete, (self._twin(),)
-        ).atexit = False
+        )
+        self._deleter.atexit = False
         return self
+
+    def _note_used_up(self) -> None:
+        if self._deleter is not None:
+            self._deleter.detach()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> _wire.Array:
         return np.asarray(self.numpy(), dtype)
@@ -218,22 +269,11 @@ def upload(
     )
 
 
-def _check_state(shape: tuple[int, ...], steps: int, arrays: Mapping[str, _wire.Array]) -> None:
-    """Refuses what would fail only after a part of it had been written."""
-    names = arrays.keys() - {"master"}
-    wrong = [] if steps >= 0 else ["steps"]
-    if len(names) > 1:
-        wrong += sorted(names - {"exp_avg", "exp_avg_sq"})
-    for name, array in arrays.items():
-        fits = array.shape == shape or (name == "sum" and array.shape == shape[:1])
-        if not fits or array.dtype != np.float32:
-            wrong.append(name)
-    if wrong:
-        message = (
-            f"'{wrong[0]}' cannot be in the optimizer state of a weight of shape {list(shape)}."
-        )
-        fix = "load float32 state of the same kind of optimizer, for a weight of that shape."
-        raise local_error("INVALID_VALUE", wrong[:1], message, fix)
+def _range_of(rows: slice, shape: tuple[int, ...]) -> range:
+    if isinstance(rows, slice) and rows.step in (None, 1):
+        return range(shape[0] if shape else 0)[rows]
+    message = f"'rows' is {rows!r}, but must be a slice with no step."
+    raise local_error("INVALID_VALUE", ["rows"], message, "write it like slice(0, 100).")
 
 
 def _try_to_delete(resident: Resident) -> None:

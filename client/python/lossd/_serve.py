@@ -18,6 +18,7 @@ from pathlib import Path
 from lossd._address import Address
 from lossd._client import Client
 from lossd._errors import Error, local_error
+from lossd._futures import finish_at_exit
 from lossd._transport import Transport
 
 _OWN_FLAGS = {"listen", "parent_pid", "tls_cert", "tls_key", "tls_client_ca"}
@@ -57,13 +58,17 @@ class _Owner(Client):
     def __init__(self, transport: Transport, cleanup: contextlib.ExitStack) -> None:
         super().__init__(transport, pool=None, default_device=None)
         self._cleanup = cleanup
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
 
     def close(self) -> None:
         """Also stops the server, unless this process is a fork."""
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         with self._cleanup if self._transport.is_own_process() else contextlib.nullcontext():
             super().close()
+
+    def _close_at_exit(self) -> None:
+        finish_at_exit()
+        self.close()
 
 
 def _private_folder() -> str:

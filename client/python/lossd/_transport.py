@@ -33,10 +33,8 @@ MAX_UNARY_BYTES = 1 << 20
 _LONGEST_TIMEOUT = 365 * 24 * 3600
 
 _SERVICES = {
-    **dict.fromkeys(
-        ("JoinGroup", "LeaveGroup", "ZeroGrad", "Barrier", "Step", "ResetOptimizerState"),
-        "Training",
-    ),
+    **dict.fromkeys(("JoinGroup", "LeaveGroup", "Barrier", "Step"), "Training"),
+    **dict.fromkeys(("ZeroGrad", "ScaleGrad", "CopyGrad", "LoadOptimizerState"), "Training"),
     **{f"{verb}Checkpoint": "Checkpoint" for verb in ("Save", "Restore", "Delete")},
     "ListCheckpoints": "Checkpoint",
     "ListJobs": "Job",
@@ -44,7 +42,7 @@ _SERVICES = {
 }
 # A second one of these would fail, undo what came between, or act on a server that has restarted.
 _SENT_ONCE = {
-    *("DeleteTensor", "DeleteJob", "ReleaseLease"),
+    *("DeleteTensor", "DeleteJob", "ReleaseLease", "CopyTensor", "CopyGrad", "LoadOptimizerState"),
     *("SaveCheckpoint", "RestoreCheckpoint", "DeleteCheckpoint"),
 }
 # Any of a balancing client's servers can answer these, unless they are to go only once.
@@ -65,6 +63,10 @@ _CHANNEL_OPTIONS: list[tuple[str, object]] = [
     # grpcio 1.86 can hang past its deadline, or abort, when it repeats a stream that was not taken.
     ("grpc.enable_retries", 0),
 ]
+
+# Else gRPC writes a line at every fork, as of a DataLoader's workers. Turning its support for forks
+# off would stop that too, but then a child that connects hangs.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 M = TypeVar("M", bound=Message)
 R = TypeVar("R")

@@ -10,7 +10,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from lossd._cuda_array import CudaArray, view_of_interface, view_of_tensor
 from lossd._errors import Error, local_error
@@ -29,7 +29,7 @@ _NUMPY_TYPES = {number: dtype for dtype, number in _WIRE_TYPES.items()}
 _INT64 = np.iinfo(np.int64)
 
 
-def wire_type(name: str, dtype: DTypeLike) -> tensor_pb2.DType.ValueType:
+def wire_type(name: str, dtype: Any) -> tensor_pb2.DType.ValueType:
     try:
         is_pytorchs = type(dtype).__module__ == "torch"
         return _WIRE_TYPES[np.dtype(str(dtype).removeprefix("torch.") if is_pytorchs else dtype)]

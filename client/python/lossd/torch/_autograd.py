@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
 
 from lossd._calls import Call, OnMismatch, Result
 from lossd._client import Client
+from lossd._errors import Error
 from lossd._placed import Placed, on
 from lossd._resident import Resident
+from lossd.torch._anchored import Anchored
 from lossd.torch._ddp import ddp_syncs
-from lossd.torch._gradient import Stage
-from lossd.torch._parameter import RemoteParameter, RemoteTensor
+from lossd.torch._ledger import Account, Ledger, Stage
+from lossd.torch._mirror import StandIn
+from lossd.torch._passes import ledger_of, meet_after_backward
+from lossd.torch._private import will_accumulate
 from lossd.torch._state import get_client
 from lossd.torch._tensors import eagerly, results_on, to_torch
-from lossd.torch._trainee import Trainee, meet_after_backward, note_gradient
 
 Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
 
@@ -29,6 +33,10 @@ _Tensors: TypeAlias = dict[_Slot, torch.Tensor]
 
 # Their backward pass needs one product less, given the forward pass's normalizers.
 _HEADS = {"linear_cross_entropy", "linear_kl_div"}
+_LOOKUPS = {"embedding", "embedding_bag"}
+_MOST_CALLS = 1024  # Of one request.
+# The gradient of a weight that has no optimizer is downloaded up to this size, and else not made.
+_MOST_UNASKED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -40,27 +48,37 @@ class _Plan:
     calls: list[Call]
     local: list[_Slot]
     wrt: list[_Slot]
-    trained: dict[_Slot, RemoteParameter]
-    syncing: set[Trainee]
+    trained: dict[_Slot, Anchored]
+    syncing: set[Account]
 
     def filled(self, index: int, tensors: _Tensors, versions: Mapping[str, int]) -> Call:
         arguments: dict[str, Any] = dict(self.calls[index].arguments)
         for name, placed in arguments.items():
             if (index, name) in tensors:
                 arguments[name] = replace(placed, value=tensors[index, name])
-            elif name in versions:
+            elif name in versions and _backward_reads_weights(self.calls[index]):
                 arguments[name] = replace(placed, value=placed.value.at(versions[name]))
         gpu = results_on(self.home(index, tensors))
         return replace(self.calls[index], arguments=arguments, results_on=gpu)
 
     def home(self, index: int, tensors: _Tensors) -> torch.device:
         """Where a call's output returns to."""
-        devices = [t.device for (i, _), t in (tensors | self.trained).items() if i == index]
-        return devices[0] if devices else torch.device("cpu")
+        slots = [(index, name) for name in self.calls[index].arguments]
+        found = [each[slot] for each in (tensors, self.trained) for slot in slots if slot in each]
+        return found[0].device if found else torch.device("cpu")
 
 
-def _names(slots: Sequence[_Slot], index: int) -> list[str]:
-    return [name for i, name in slots if i == index]
+def _backward_reads_weights(call: Call) -> bool:
+    """If not, they may change before it, as in PyTorch."""
+    is_linear = (call.options or {}).get("mode") != "max"
+    return not (call.op in _LOOKUPS and is_linear and "per_sample_weights" not in call.arguments)
+
+
+def _names(slots: Iterable[_Slot]) -> dict[int, list[str]]:
+    names = collections.defaultdict(list)
+    for index, name in slots:
+        names[index].append(name)
+    return names
 
 
 class _RemoteCalls(torch.autograd.Function):
@@ -73,7 +91,7 @@ class _RemoteCalls(torch.autograd.Function):
         # A reduced loss usually gets a gradient of 1, so its gradients come in the same round trip.
         is_reduced_loss = (calls[0].options or {}).get("reduction", "none") != "none"
         if is_reduced_loss and len(calls) == 1 and not plan.trained:
-            calls[0] = replace(calls[0], wrt=_names(plan.wrt, 0))
+            calls[0] = replace(calls[0], wrt=_names(plan.wrt)[0])
         for index, each in enumerate(calls):
             if each.op in _HEADS and (plan.wrt or plan.trained):
                 options = {**(each.options or {}), "return_normalizers": True}
@@ -116,10 +134,15 @@ class _RemoteCalls(torch.autograd.Function):
                     arguments = {**each.arguments, "normalizers": ctx.normalizers[i]}
                     calls[i] = replace(each, arguments=arguments)
             grads = _run_backward(plan, calls, trained)
-        results = {slot: to_torch(grad, tensors[slot].device) for slot, grad in grads.items()}
+        results = {
+            slot: to_torch(g, (trained[slot] if slot in trained else tensors[slot]).device)
+            for slot, g in grads.items()
+        }
         for (index, name), grad in results.items():
-            if name == "weight" and (plan.calls[index].options or {}).get("sparse"):
+            if _is_sparse(plan.calls[index], name):
                 results[index, name] = _sparse(grad, plan.filled(index, tensors, {}))
+        for slot in [slot for slot in trained if slot in results]:
+            trained[slot]._account.add_locally(results.pop(slot))
         if torch.is_grad_enabled():
             guard: Any = _NoSecondDerivative
             sources = [*upstream.values(), *tensors.values(), *plan.trained.values()]
@@ -130,40 +153,60 @@ class _RemoteCalls(torch.autograd.Function):
         return None, *(results.get(slot) for slot in [*plan.local, *plan.trained])
 
 
-def _is_accumulated(node: Any, parameter: RemoteParameter) -> bool:
+def _is_accumulated(node: Any, parameter: Anchored) -> bool:
     """False under autograd.grad(), and for a backward(inputs=...) that leaves it out."""
     try:
-        return bool(torch._C._will_engine_execute_node(node)) and parameter.requires_grad
+        return will_accumulate(node) and parameter.requires_grad
     except RuntimeError:
         raise RuntimeError(
-            f"autograd.grad() cannot return the gradient of {parameter}, which stays on the "
-            "server. Use backward(), or compute with a local copy from its pull()."
+            f"autograd.grad() cannot return the gradient of {parameter._contents}, which stays on "
+            "the server. Use backward() and its .grad, or compute with a copy from its pull()."
         ) from None
 
 
+def _is_sparse(call: Call, argument: str) -> bool:
+    return argument == "weight" and bool((call.options or {}).get("sparse"))
+
+
 def _run_backward(
-    plan: _Plan, calls: Mapping[int, Call], trained: Mapping[_Slot, RemoteParameter]
+    plan: _Plan, calls: Mapping[int, Call], trained: Mapping[_Slot, Anchored]
 ) -> dict[_Slot, Any]:
-    """A request for each optimizer's parameters. The first also gets the local gradients."""
-    shares: dict[Trainee | None, list[_Slot]] = {}
+    """A request for each group's parameters. The first also gets the gradients that return."""
+    shares: dict[Ledger | None, list[_Slot]] = {}
+    wrt = list(plan.wrt)
     for slot, parameter in trained.items():
-        if parameter._trainee is not None and parameter._trainee.trains(parameter):
-            shares.setdefault(parameter._trainee, []).append(slot)
+        account = parameter._account
+        ledger = ledger_of(account)
+        stage = account.gradient.stage if account.gradient is not None else None
+        is_alone = account.values.writers.count == 1
+        is_small = account.values.nbytes <= _MOST_UNASKED_BYTES
+        if ledger is not None and account in plan.syncing:
+            meet_after_backward(ledger)
+        if is_alone and (
+            stage is Stage.LOCAL or (ledger is None and is_small and stage is not Stage.GONE)
+        ):
+            wrt.append(slot)
+        elif ledger is not None and stage is not Stage.GONE:
+            shares.setdefault(ledger, []).append(slot)
         else:
-            note_gradient(parameter, Stage.DROPPED)
+            account.lose_gradient(
+                "it came before any optimizer of lossd.torch.optim had the weight. Make that "
+                "before backward(), call zero_grad(), or freeze it with requires_grad_(False)"
+            )
     grads: dict[_Slot, Any] = {}
-    wrt = plan.wrt
-    for trainee, slots in (shares or {None: []}).items():
+    for ledger, slots in (shares or {None: []}).items():
+        returned, kept = _names(wrt), _names(slots)
         needed = {
-            i: replace(call, wrt=_names(wrt, i), accumulate=_names(slots, i), gradients_only=True)
+            i: replace(call, wrt=returned[i], accumulate=kept[i], gradients_only=True)
             for i, call in calls.items()
-            if _names([*wrt, *slots], i)
+            if returned[i] or kept[i]
         }
         results: list[Result] = []
-        if trainee is not None:
-            results = trainee.backward([*needed.values()], [trained[s] for s in slots], plan.pool)
-            if trainee in plan.syncing:
-                meet_after_backward(trainee)
+        if ledger is not None:
+            are_dense = {trained[slot]._account: False for slot in slots}
+            for index, name in slots:
+                are_dense[trained[index, name]._account] |= not _is_sparse(calls[index], name)
+            results = ledger.backward([*needed.values()], are_dense, plan.pool)
         elif needed:
             results = plan.client.compute_all([*needed.values()], pool=plan.pool)
         for index, result in zip(needed, results, strict=True):
@@ -200,7 +243,26 @@ def _sparse(grad: torch.Tensor, lookup: Call) -> torch.Tensor:
 
 @eagerly
 def call_all(calls: Sequence[Call], pool: str | None = None) -> tuple[torch.Tensor, ...]:
-    """The outputs of independent calls, in one round trip each way."""
+    """The outputs of independent calls, in one round trip each way for each 1,024."""
+    parts = (calls[first : first + _MOST_CALLS] for first in range(0, len(calls), _MOST_CALLS))
+    outputs: list[torch.Tensor] = []
+    try:
+        for part in parts:
+            outputs += _call_together(part, pool)
+    except Error as error:
+        error.violations = [
+            v if v.call_index is None else replace(v, call_index=v.call_index + len(outputs))
+            for v in error.violations
+        ]
+        raise
+    return tuple(outputs)
+
+
+def _is_weight(value: object) -> TypeGuard[Anchored]:
+    return isinstance(value, Anchored) and not value._contents.state
+
+
+def _call_together(calls: Sequence[Call], pool: str | None) -> tuple[torch.Tensor, ...]:
     placed: dict[_Slot, Placed[object]] = {
         (index, name): on(None, value)
         for index, each in enumerate(calls)
@@ -209,20 +271,17 @@ def call_all(calls: Sequence[Call], pool: str | None = None) -> tuple[torch.Tens
     }
     tensors = {slot: p.value for slot, p in placed.items() if isinstance(p.value, torch.Tensor)}
     needs_grad = [s for s, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
-    local = {slot: t for slot, t in tensors.items() if not isinstance(t, RemoteTensor)}
-    trained = {s: t for s in needs_grad if isinstance(t := tensors[s], RemoteParameter)}
-    if strays := [tensors[s] for s in needs_grad if s not in local and s not in trained]:
-        raise RuntimeError(
-            f"{strays[0]} is a detached copy of a remote parameter, and cannot be trained. To tie "
-            "two weights, assign the parameter itself, as in head.weight = table.weight."
-        )
-    trainees = {p._trainee for p in trained.values() if p._trainee is not None}
-    for trainee in trainees:
-        trainee.enrol()
+    local = {
+        slot: t._as_local() if isinstance(t, StandIn) else t
+        for slot, t in tensors.items()
+        if not _is_weight(t)
+    }
+    trained = {s: t for s in needs_grad if _is_weight(t := tensors[s])}
+    accounts = {parameter._account for parameter in trained.values() if ddp_syncs()}
 
     def kept(value: object) -> object:
         if isinstance(value, torch.Tensor):
-            return value.resident if isinstance(value, RemoteTensor) else None
+            return value.resident if _is_weight(value) else None
         # Autograd notices a tensor that changes before backward, but not an array or a list.
         return copy.deepcopy(value) if needs_grad else value
 
@@ -236,7 +295,7 @@ def call_all(calls: Sequence[Call], pool: str | None = None) -> tuple[torch.Tens
         local=list(local),
         wrt=[slot for slot in needs_grad if slot in local],
         trained=trained,
-        syncing={trainee for trainee in trainees if trainee.syncs and ddp_syncs()},
+        syncing={a for a in accounts if a.ledger is None or a.ledger.syncs},
     )
     function: Any = _RemoteCalls
     return tuple(function.apply(plan, *local.values(), *trained.values()))

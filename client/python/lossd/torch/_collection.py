@@ -10,7 +10,8 @@ import torch
 from lossd._errors import Error, local_error
 from lossd.torch._autograd import Argument, call_all
 from lossd.torch._layers import EmbeddingBag
-from lossd.torch._resident_module import Weights, sizes_of
+from lossd.torch._maker import Weights, sizes_of
+from lossd.torch._private import own_modules
 from lossd.torch._tensors import eagerly
 
 _Features = Mapping[str, Argument]
@@ -40,12 +41,13 @@ class EmbeddingBagCollection(torch.nn.Module):
         self.pool = pool
         self.features = {table: table for table in tables} | dict(features or {})
         _check_known("features", self.features.values(), tables)
+        numbers = {table: number for number, table in enumerate(tables)}
         made = {
             table: EmbeddingBag(
                 *tables[table],
                 mode=mode,
                 name=None if name is None else f"{name}.{table}",
-                seed=None if seed is None else seed + list(tables).index(table),
+                seed=None if seed is None else seed + numbers[table],
                 pool=pool,
                 _weight=None if _weights is None else _weights[table],
                 **keywords,
@@ -54,7 +56,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         }
         # Not a ModuleDict, which would refuse a table called "items" or "type".
         self.tables = torch.nn.Module()
-        self.tables._modules.update({table: made[table] for table in tables})
+        own_modules(self.tables).update({table: made[table] for table in tables})
 
     @classmethod
     def from_pretrained(
@@ -65,19 +67,19 @@ class EmbeddingBagCollection(torch.nn.Module):
         return cls(tables, _weights=embeddings, _freeze=freeze, **keywords)
 
     def __getitem__(self, table: str) -> EmbeddingBag:
-        module = self.tables._modules[table]
+        module = own_modules(self.tables)[table]
         assert isinstance(module, EmbeddingBag)
         return module
 
     def place(self, device: object) -> EmbeddingBagCollection:
         """Moves every table to `device`."""
-        for table in self.tables._modules:
+        for table in own_modules(self.tables):
             self[table].place(device)
         return self
 
     def shard(self, pool: str | None = None) -> EmbeddingBagCollection:
         """Cuts every table's rows over the devices of `pool`, by default the collection's."""
-        for table in self.tables._modules:
+        for table in own_modules(self.tables):
             self[table].shard(pool or self.pool)
         return self
 
@@ -102,7 +104,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             for feature, indices in values.items()
         ]
         try:
-            return dict(zip(values, call_all(calls, self.pool) if calls else (), strict=True))
+            return dict(zip(values, call_all(calls, self.pool), strict=True))
         except Error as error:
             if (index := error.violations[0].call_index) is not None:
                 error.args = (f"feature {list(values)[index]!r}: {error}",)

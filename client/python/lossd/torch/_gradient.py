@@ -1,126 +1,128 @@
-"""The `.grad` of a remote parameter."""
+"""The `.grad` of a remote weight."""
 
 from __future__ import annotations
 
-import enum
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from lossd.torch._tensors import CONVERSIONS, anchor, is_harmless, name_of, unguarded
+from lossd.torch._ledger import Account, Gradient, Stage
+from lossd.torch._mirror import StandIn, run_locally
+from lossd.torch._private import make_subclass, unguarded
+from lossd.torch._tensors import (
+    CONVERSIONS,
+    anchor,
+    is_harmless,
+    name_of,
+    needs_only_layout,
+    on_layout,
+)
 
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 _CHECKS = {"isfinite", "isinf", "isnan"}
 _SCALINGS = {"mul_", "div_", "__imul__", "__idiv__", "__itruediv__"}
-_SCALINGS |= {"_foreach_mul_", "_foreach_div_", "_amp_foreach_non_finite_check_and_unscale_"}
+_SCALINGS |= {"_foreach_mul_", "_foreach_div_"}
+_UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 
 
-class Stage(enum.Enum):
-    DROPPED = enum.auto()  # No optimizer of ours had the parameter.
-    PARTIAL = enum.auto()  # The ranks have not met since it last grew.
-    READY = enum.auto()
-    APPLIED = enum.auto()
+class RemoteGradient(StandIn):
+    """A gradient that stays on the server while it is only measured, scaled or zeroed.
 
-
-class RemoteGradient(torch.Tensor):
-    """A gradient that stays on the server.
-
-    It acts as a tensor of one element, the gradient's 2-norm, for just the operations to which
-    that makes no difference: taking the 2-norm, scaling, zeroing, and checking that it is finite.
+    To those operations it is one element, its 2-norm. Any other downloads it.
     """
 
-    owner: str
-    stage: Stage
-    cleared: bool
-    was_scaled: bool
-    _norm_and_scale: torch.Tensor
+    _account: Account
+    _gradient: Gradient
 
-    def __new__(cls, owner: str, device: torch.device) -> RemoteGradient:
-        self = torch.Tensor._make_subclass(cls, anchor(device))
-        self.owner = owner
-        self.renew(Stage.DROPPED)
+    def __new__(cls, account: Account, gradient: Gradient, device: torch.device) -> RemoteGradient:
+        self = make_subclass(cls, anchor(device))
+        self._account, self._gradient = account, gradient
         return self
 
-    def renew(self, stage: Stage, norm: float = 0) -> None:
-        """In place, for whoever has kept it."""
-        self.stage, self.cleared, self.was_scaled = stage, False, False
-        self._norm_and_scale = torch.tensor([norm, 1], dtype=torch.float32, device=self.device)
-
     @property
-    def scale(self) -> float:
-        """All that it has been multiplied by."""
-        return self._norm_and_scale[1].item()
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self._account.values.shape)
 
-    def check_kept(self) -> None:
-        if self.stage is Stage.DROPPED and not self.cleared:
-            raise RuntimeError(
-                f"The gradient of {self.owner} was not kept, because it came before its "
-                "optimizer of lossd.torch.optim. Make that before backward(), call zero_grad(), or "
-                "freeze the parameter with requires_grad_(False)."
-            )
+    def _as_local(self) -> torch.Tensor:
+        return self._account.download(self._gradient, self.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        is_known = self.stage in (Stage.READY, Stage.APPLIED)
-        norm = f"norm={self._norm_and_scale[0]:g}" if is_known else self.stage.name.lower()
-        return f"RemoteGradient({norm})"
+        return f"RemoteGradient(of {self._account.values})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(repr(self), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_local().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._as_local().clone()
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if is_harmless(name) or name == "detach_":
+        if is_harmless(name):
             with unguarded():
                 return func(*args, **kwargs)
-        first: Any = args[0] if args else None
-        rest = list(args[1:])
-        if name in (".data", "detach") or (name == ".data=" and rest[0] is first):
-            return first
-        if name in CONVERSIONS and isinstance(first, cls):
-            norm = first._norm_and_scale
-            if func(norm, *rest, **kwargs) is norm:
+        first, rest = (args[0], args[1:]) if args else (None, ())
+        if isinstance(first, cls):
+            if name in (".data", "detach"):
+                return first
+            if name == ".data=":
+                if rest[0] is not first:
+                    first._gradient.local = first._as_local().new_empty(first.shape).copy_(rest[0])
+                return None
+            if needs_only_layout(name):
+                return on_layout(func, first, rest, kwargs)
+            example = torch.empty(0, dtype=torch.float32, device=first.device)
+            if name in CONVERSIONS and func(example, *rest, **kwargs) is example:
                 return first
         is_list = isinstance(first, list | tuple)
-        tensors = list(first) if is_list else [first]
-        ours = [tensor for tensor in tensors if isinstance(tensor, cls)]
+        tensors: list[Any] = list(first or ()) if is_list else [first]
+        if name in ("zero_", "_foreach_zero_"):
+            for tensor in tensors:
+                if isinstance(tensor, cls):
+                    tensor._account.zero(tensor._gradient)
+                else:
+                    tensor.zero_()
+            return None if is_list else first
         is_reading = name in _CHECKS or (name in _NORMS and _is_two_norm(rest, kwargs))
-        is_scaling = name in _SCALINGS and _are_numbers([*rest, *kwargs.values()])
-        is_zeroing = name in ("zero_", "_foreach_zero_")
-        if not ours or not (is_reading or is_scaling or is_zeroing):
-            _refuse(name)
-        for gradient in ours:
-            gradient.cleared |= is_zeroing
-            gradient._check_known()
-            gradient.was_scaled |= is_scaling
-        count = 1 if is_reading else 2
-        plain = [t._norm_and_scale[:count] if isinstance(t, cls) else t for t in tensors]
+        is_scaling = name == _UNSCALING or (
+            name in _SCALINGS and _are_numbers(*rest, *kwargs.values())
+        )
+        if not (is_reading or is_scaling):
+            return run_locally(func, args, kwargs)
+        needs_norm = is_reading or name == _UNSCALING
+        plain = [t._in_brief(needs_norm, is_scaling) if isinstance(t, cls) else t for t in tensors]
         result = func(plain if is_list else plain[0], *rest, **kwargs)
+        for tensor, scaled in zip(tensors, plain, strict=True):
+            if is_scaling and isinstance(tensor, cls):
+                tensor._take_scale(scaled)
         return result if is_reading or is_list else first
 
-    def _check_known(self) -> None:
-        self.check_kept()
-        if self.stage is Stage.PARTIAL and not self.cleared:
-            raise RuntimeError(
-                f"The norm of the gradient of {self.owner} is not known, because the last "
-                "backward() failed or was under no_sync(). Use it after one that is not."
-            )
+    def _in_brief(self, with_norm: bool, with_scale: bool) -> torch.Tensor:
+        gradient = self._gradient
+        if gradient.local is not None:
+            return gradient.local
+        numbers = [self._account.norm(gradient) * gradient.scale] if with_norm else []
+        numbers += [gradient.scale] if with_scale else []
+        return torch.tensor(numbers, dtype=torch.float32, device=self.device)
+
+    def _take_scale(self, brief: torch.Tensor) -> None:
+        if self._gradient.stage in (Stage.HELD, Stage.GONE):
+            self._gradient.scale = brief[-1].item()
 
 
-def _is_two_norm(rest: list[Any], keywords: dict[str, Any]) -> bool:
+def _is_two_norm(rest: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     order = rest[0] if rest else keywords.get("ord", keywords.get("p"))
-    return order in (None, 2, "fro") and len(rest) <= 1 and keywords.get("dim") is None
+    is_of_all = len(rest) <= 1 and keywords.get("dim") is None and not keywords.get("keepdim")
+    return order in (None, 2, "fro") and is_of_all
 
 
-def _are_numbers(values: list[Any]) -> bool:
+def _are_numbers(*values: Any) -> bool:
     return all(
         isinstance(value, int | float) or (type(value) is torch.Tensor and value.numel() == 1)
         for value in values
-    )
-
-
-def _refuse(name: str) -> NoReturn:
-    raise RuntimeError(
-        f"{name} cannot be used so on the gradient of a remote parameter, which stays on the "
-        "server. It can be scaled and zeroed, and gives its 2-norm: clip it with clip_grad_norm_ "
-        "and norm_type=2, and step it with an optimizer of lossd.torch.optim."
     )

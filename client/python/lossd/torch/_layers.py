@@ -1,9 +1,9 @@
 """PyTorch's tables and linear layer, with their weights on the server.
 
 `device` is one of the server's. With a `name`, the weights are the residents NAME.weight and
-NAME.bias, which outlive the client and go into checkpoints; if the server has them, they are used.
-`seed` fixes their start, and is by default drawn from PyTorch's generator. If they are `sharded`,
-or name no device and fit on none, their rows are cut over the devices of `pool`.
+NAME.bias, which outlive the client and go into checkpoints; `if_exists` says what to do if the
+server has them. `seed` fixes their start, and is by default drawn from PyTorch's generator. If they
+are `sharded`, or name no device and fit on none, their rows are cut over the devices of `pool`.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ import torch
 from lossd._calls import Call, OnMismatch
 from lossd.torch import functional
 from lossd.torch._autograd import Argument, call_all
+from lossd.torch._maker import IfExists, Maker, Start, Weights, sizes_of
 from lossd.torch._parameter import RemoteParameter
-from lossd.torch._resident_module import Maker, Pretrained, ResidentModule, Weights, sizes_of
+from lossd.torch._resident_module import Pretrained, ResidentModule
 from lossd.torch._tensors import eagerly
 
 
@@ -29,7 +30,10 @@ class _Table(ResidentModule):
     def from_pretrained(
         cls, embeddings: Weights, freeze: bool = True, *args: Any, **keywords: Any
     ) -> Any:
-        """From a tensor (uploaded), a resident (used as it is) or a module's weight (tied)."""
+        """From a tensor (uploaded), a resident (used as it is) or a module's weight.
+
+        That is tied with freeze=False. Frozen, this table follows it and adds no gradient.
+        """
         # PyTorch's two classes list the rest as their constructors do, but for these last two.
         last = zip(("include_last_offset", "padding_idx"), args[5:], strict=False)
         sizes = sizes_of("embeddings", embeddings)
@@ -38,20 +42,18 @@ class _Table(ResidentModule):
             *sizes, *args[:5], **dict(last), _weight=embeddings, _freeze=freeze, **keywords
         )
 
-    def _make(self, maker: Maker, weight: Weights | None, freeze: bool, std: float) -> None:
-        # It changes no value, and would make DDP wait for a sparse gradient.
-        self.sparse = False
+    def _make(self, weight: Weights | None, freeze: bool, std: float) -> None:
         shape = (self.num_embeddings, self.embedding_dim)
         if weight is None:
-            maker.seeded("weight", shape, "normal", std=std, padding_idx=self.padding_idx)
-            self.weight.requires_grad_(not freeze)
+            start = Start("normal", {"std": std, "padding_idx": self.padding_idx})
+            self._seed("weight", shape, start, freeze=freeze)
         elif sizes_of("_weight", weight) == shape:
-            maker.given("weight", weight, freeze=freeze)
+            self._give("weight", weight, bool(freeze))
         else:
             raise ValueError(f"'_weight' has shape {tuple(weight.shape)}, but must have {shape}.")
 
     def _lookup_options(self) -> dict[str, Any]:
-        names = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq")
+        names = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
         return {name: getattr(self, name) for name in names}
 
 
@@ -75,6 +77,7 @@ class Embedding(_Table, torch.nn.Embedding):
         dtype: torch.dtype | None = None,
         *,
         name: str | None = None,
+        if_exists: IfExists = None,
         seed: int | None = None,
         std: float = 1.0,
         pool: str | None = None,
@@ -83,8 +86,8 @@ class Embedding(_Table, torch.nn.Embedding):
     ) -> None:
         options = (padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
         super().__init__(num_embeddings, embedding_dim, *options, device="meta")
-        self.on_mismatch = on_mismatch
-        self._make(Maker(self, name, device, pool, sharded, dtype, seed), _weight, _freeze, std)
+        self._begin(Maker(name, if_exists, device, pool, sharded, dtype, seed), on_mismatch)
+        self._make(_weight, _freeze, std)
 
     @eagerly
     def forward(self, input: Argument) -> torch.Tensor:
@@ -114,6 +117,7 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         dtype: torch.dtype | None = None,
         *,
         name: str | None = None,
+        if_exists: IfExists = None,
         seed: int | None = None,
         std: float = 1.0,
         pool: str | None = None,
@@ -123,8 +127,8 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
     ) -> None:
         options = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, None, include_last_offset)
         super().__init__(num_embeddings, embedding_dim, *options, padding_idx, device="meta")
-        self.on_mismatch = on_mismatch
-        self._make(Maker(self, name, device, pool, sharded, dtype, seed), _weight, _freeze, std)
+        self._begin(Maker(name, if_exists, device, pool, sharded, dtype, seed), on_mismatch)
+        self._make(_weight, _freeze, std)
 
     @eagerly
     def forward(
@@ -165,24 +169,32 @@ class Linear(ResidentModule, torch.nn.Linear):
         *,
         precision: str = "highest",
         name: str | None = None,
+        if_exists: IfExists = None,
         seed: int | None = None,
         pool: str | None = None,
         sharded: bool = False,
         on_mismatch: OnMismatch = "error",
         _given: Pretrained | None = None,
+        _origin: str = "",
     ) -> None:
         super().__init__(in_features, out_features, bias=False, device="meta")
         self.precision = precision
-        self.on_mismatch = on_mismatch
-        Maker(self, name, device, pool, sharded, dtype, seed).head(
-            in_features, out_features, bias, _given
-        )
+        maker = Maker(name, if_exists, device, pool, sharded, dtype, seed, origin=_origin)
+        self._begin(maker, on_mismatch)
+        self._make_layer(in_features, out_features, bias, _given)
 
     @classmethod
     def from_pretrained(
-        cls, weight: Weights, bias: Weights | None = None, freeze: bool = True, **keywords: Any
+        cls,
+        weight: Weights,
+        bias: Weights | None = None,
+        freeze: bool | None = None,
+        **keywords: Any,
     ) -> Linear:
-        """As Embedding's, from a weight of [out_features, in_features]."""
+        """As Embedding's, from a weight of [out_features, in_features].
+
+        With `freeze` left out, another module's weight is tied, and any other is frozen.
+        """
         outputs, inputs = sizes_of("weight", weight)
         return cls(inputs, outputs, _given=Pretrained(weight, bias, freeze), **keywords)
 

@@ -12,9 +12,9 @@ from lossd._calls import OnMismatch
 from lossd._placed import device_name, on
 from lossd._resident import Resident
 from lossd.torch._autograd import Argument
+from lossd.torch._holder import HoldsRemoteParameters
 from lossd.torch._parameter import RemoteParameter
 from lossd.torch._state import get_client
-from lossd.torch._state_dict import SavesRemoteParameters
 
 M = TypeVar("M", bound="PlacedModule")
 
@@ -29,7 +29,7 @@ def built_at(module: torch.nn.Module) -> str:
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"
 
 
-class PlacedModule(SavesRemoteParameters):
+class PlacedModule(HoldsRemoteParameters):
     """A module on one of the server's devices. `.to()` does not move it; `place` does.
 
     A module with tensors is always placed. One without follows its arguments, unless it names a

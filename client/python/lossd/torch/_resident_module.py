@@ -1,219 +1,164 @@
-"""Modules whose weights are on the server, and how those get there."""
+"""Modules whose weights are on the server."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from lossd import _wire
 from lossd._calls import OnMismatch
-from lossd._errors import Error, local_error
-from lossd._placed import device_name
 from lossd._resident import Resident
+from lossd.torch._holder import HoldsRemoteParameters
+from lossd.torch._maker import Maker, Start, Weights
 from lossd.torch._module import built_at
-from lossd.torch._parameter import RemoteParameter, RemoteTensor
+from lossd.torch._parameter import RemoteParameter
+from lossd.torch._private import own_parameters
+from lossd.torch._references import is_reference
+from lossd.torch._remote_tensor import RemoteTensor
 from lossd.torch._state import get_client
-from lossd.torch._state_dict import SavesRemoteParameters
 
 M = TypeVar("M", bound="ResidentModule")
-
-Weights: TypeAlias = torch.Tensor | _wire.Array | Resident
-
-
-class ResidentModule(SavesRemoteParameters):
-    """A module whose parameters are residents. `.to()` does not move them; `place` does."""
-
-    weight: RemoteParameter
-    on_mismatch: OnMismatch = "error"
-
-    @property
-    def device(self) -> str:
-        """The server's device that holds the weight, or its first shard."""
-        return self.weight.resident.device
-
-    def place(self: M, device: object) -> M:
-        """Moves the residents, with their optimizer state, to `device`."""
-        name = get_client().choose_device(device)
-        for parameter in self._remote_parameters().values():
-            parameter.resident.move(name)
-        return self
-
-    def shard(self: M, pool: str | None = None) -> M:
-        """Cuts the residents' rows, with their optimizer state, over the devices of `pool`."""
-        for parameter in self._remote_parameters().values():
-            parameter.resident.shard(pool)
-        return self
-
-    def extra_repr(self) -> str:
-        where = "sharded=True" if self.weight.resident.shards else f"device={self.device!r}"
-        return ", ".join(filter(None, [super().extra_repr(), where]))
 
 
 @dataclass(frozen=True)
 class Pretrained:
     weight: Weights
     bias: Weights | None
-    freeze: bool
+    freeze: bool | None  # None ties another module's weight as it is, and freezes any other.
 
 
-@dataclass
-class Maker:
-    """Gives a module its parameters. The later ones are placed as the first is.
+class ResidentModule(HoldsRemoteParameters):
+    """A module whose parameters are residents. `.to()` does not move them; `place` does.
 
-    A name that the server already has is taken as it is: that is how ranks share a weight, and how
-    a trainer resumes.
+    On the meta device they are plain meta parameters, until `to_empty` or a state_dict makes them.
     """
 
-    module: ResidentModule
-    name: str | None
-    device: object
-    pool: str | None
-    sharded: bool = False
-    dtype: torch.dtype | None = None
-    seed: int | None = None
-    beside: object = None  # Weights to join, if they are on the server and nothing else places.
+    weight: RemoteParameter
+    on_mismatch: OnMismatch = "error"
+    _maker: Maker
+    _starts: dict[str, Start]
 
-    def __post_init__(self) -> None:
-        if self.sharded and device_name(self.device):
-            message = "'sharded' is True, but must be False when 'device' is given."
-            fix = "leave one out; 'pool' chooses the devices of shards."
-            raise local_error("INVALID_OPTION", ["sharded", "device"], message, fix)
+    @property
+    def device(self) -> str:
+        """The server's device that holds the weight, or its first shard."""
+        weight: torch.Tensor = self.weight
+        return weight.resident.device if isinstance(weight, RemoteTensor) else str(weight.device)
 
-    def seeded(self, attribute: str, shape: tuple[int, ...], init: str, **options: Any) -> None:
-        seed = int(torch.randint(2**62, (), device="cpu")) if self.seed is None else self.seed
-        self.seed = seed + 1
-        asked: Any = self.dtype or torch.get_default_dtype()
-        dtype = _wire.numpy_type(_wire.wire_type("dtype", asked))
+    @property
+    def resumed(self) -> bool:
+        """Whether it has weights that an earlier run trained, and nothing has changed since."""
+        return any(p._contents.is_resumed for p in self._remote_parameters().values())
 
-        def create(name: str | None, **where: Any) -> Resident:
-            return get_client().create(
-                name, shape, dtype=dtype, init=init, seed=seed, **where, **options
+    @resumed.setter
+    def resumed(self, is_resumed: bool) -> None:
+        for p in self._remote_parameters().values():
+            p._contents.is_resumed = is_resumed
+
+    def place(self: M, device: object) -> M:
+        """Moves the residents, with their optimizer state, to `device`."""
+        name = get_client().choose_device(device)
+        for parameter in self._remote_parameters().values():
+            parameter.resident.move(name)
+        self._maker.device, self._maker.sharded = name, False
+        return self
+
+    def shard(self: M, pool: str | None = None) -> M:
+        """Cuts the residents' rows, with their optimizer state, over the devices of `pool`."""
+        for parameter in self._remote_parameters().values():
+            parameter.resident.shard(pool)
+        self._maker.device, self._maker.pool, self._maker.sharded = None, pool, True
+        return self
+
+    def extra_repr(self) -> str:
+        is_sharded = isinstance(self.weight, RemoteTensor) and self.weight.resident.shards
+        where = "sharded=True" if is_sharded else f"device={self.device!r}"
+        return ", ".join(filter(None, [super().extra_repr(), where]))
+
+    def _begin(self, maker: Maker, on_mismatch: OnMismatch) -> None:
+        maker.origin = maker.origin or f"{type(self).__name__}, created at {built_at(self)}"
+        self._maker, self._starts, self.on_mismatch = maker, {}, on_mismatch
+
+    def _seed(
+        self, attribute: str, shape: tuple[int, ...], start: Start, *, freeze: bool = False
+    ) -> None:
+        self._starts[attribute] = start
+        dtype = _wire.numpy_type(
+            _wire.wire_type("dtype", self._maker.dtype or torch.get_default_dtype())
+        )
+        like = torch.empty(shape, dtype=getattr(torch, dtype.name), device="meta")
+        made = (
+            torch.nn.Parameter(like, False)
+            if self._maker.is_meta
+            else self._maker.seeded(self, attribute, like, start)
+        )
+        setattr(self, attribute, made.requires_grad_(not freeze))
+
+    def _give(self, attribute: str, weights: Weights, freeze: bool | None) -> None:
+        """Another module's weight is tied if it is to be as trainable as it is, and else viewed."""
+        self._starts[attribute] = Start("zeros", {})
+        made: torch.nn.Parameter
+        if isinstance(weights, torch.Tensor) and weights.is_meta:
+            made = (
+                weights
+                if isinstance(weights, torch.nn.Parameter)
+                else torch.nn.Parameter(weights, False)
             )
+        else:
+            made = self._maker.given(self, attribute, weights)
+        if made is not weights:
+            made.requires_grad_(freeze is not None and not freeze)
+        elif freeze or (freeze is not None and not made.requires_grad):
+            made = type(made)(made.detach(), not freeze)
+        setattr(self, attribute, made)
 
-        resident, _ = self._find_or_make(attribute, shape, dtype, create)
-        self._attach(attribute, RemoteParameter(resident))
-
-    def head(self, inputs: int, outputs: int, bias: bool, given: Pretrained | None) -> None:
+    def _make_layer(self, inputs: int, outputs: int, bias: bool, given: Pretrained | None) -> None:
         """A weight and a bias, which unless they are given start as torch.nn.Linear's do."""
+        has_bias = bias if given is None else given.bias is not None
+        is_found_by_name = given is None or not isinstance(given.weight, Resident | RemoteTensor)
+        if not has_bias and is_found_by_name and not self._maker.is_meta:
+            self._maker.check_has_no("bias")
         if given is not None:
-            self.given("weight", given.weight, freeze=given.freeze)
-            self.given("bias", given.bias, freeze=given.freeze)
+            self._give("weight", given.weight, given.freeze)
+            if given.bias is not None:
+                self._give("bias", given.bias, given.freeze)
             return
         bound = 1 / math.sqrt(inputs) if inputs > 0 else 0
-        self.seeded("weight", (outputs, inputs), "uniform", low=-bound, high=bound)
+        start = Start("uniform", {"low": -bound, "high": bound})
+        self._seed("weight", (outputs, inputs), start)
         if bias:
-            self.seeded("bias", (outputs,), "uniform", low=-bound, high=bound)
+            self._seed("bias", (outputs,), start)
 
-    def given(self, attribute: str, values: Weights | None, *, freeze: bool) -> None:
-        """A RemoteParameter is tied, and stays as trainable as it is. A resident is not copied."""
-        if values is None:
-            return
-        if isinstance(values, RemoteParameter):
-            self._attach(attribute, values)
-            return
-        if isinstance(values, RemoteTensor):
-            values = values.resident
-        resident = values if isinstance(values, Resident) else self._put(attribute, values)
-        self._attach(attribute, RemoteParameter(resident, not freeze))
+    def _unmade(self) -> dict[str, torch.nn.Parameter]:
+        own = {name: own_parameters(self).get(name) for name in self._starts}
+        return {name: p for name, p in own.items() if p is not None and p.is_meta}
 
-    def _put(self, attribute: str, values: object) -> Resident:
-        array = _wire.to_array(attribute, values)
-        resident, is_new = self._find_or_make(
-            attribute,
-            array.shape,
-            array.dtype,
-            lambda name, **where: get_client().put(name, array, **where),
-        )
-        # One that has been trained is being resumed. Any other must be what was asked for.
-        if not is_new and resident.version == 1 and resident.numpy().tobytes() != array.tobytes():
-            raise _taken(resident, "has other values")
-        return resident
+    def _materialise(self, name: str, like: torch.Tensor, device: torch.device) -> None:
+        if name == "weight" and "bias" not in self._starts and isinstance(self, torch.nn.Linear):
+            self._maker.check_has_no("bias")
+        made = self._maker.seeded(self, name, like, self._starts[name])
+        made._move_anchor(device)
+        setattr(self, name, made.requires_grad_(getattr(self, name).requires_grad))
 
-    def _find_or_make(
-        self,
-        attribute: str,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        make: Callable[..., Resident],
-    ) -> tuple[Resident, bool]:
-        origin = f"{attribute} of {type(self.module).__name__}, created at {built_at(self.module)}"
+    def _convert_own(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> set[str]:
+        unmade, done = self._unmade(), super()._convert_own(convert)
+        for name, p in unmade.items():
+            example = convert(torch.empty(0, dtype=p.dtype, device="meta"))
+            if not example.is_meta:
+                self._materialise(name, p.detach().to(example.dtype), example.device)
+                done.add(name)
+        return done
 
-        def place(name: str | None) -> Resident:
-            where = self._where(attribute)
-            try:
-                return make(name, origin=origin, **where)
-            except Error as error:
-                # A teacher may be too large for its student's device, which nobody asked for.
-                is_follower = attribute != "weight" and len(shape) == 2 and "device" in where
-                if error.reason != "OUT_OF_MEMORY" or not is_follower or device_name(self.device):
-                    raise
-            teacher = make(name, origin=origin, pool=self.pool, sharded=True)
-            self.module.weight.resident.shard(teacher._beside().get("pool"))
-            return teacher
-
-        if self.name is None:
-            return place(None)._deleted_with_handle(), True
-        name = f"{self.name}.{attribute}"
-        found = _unless("TENSOR_NOT_FOUND", lambda: get_client().get(name))
-        made = None if found else _unless("TENSOR_EXISTS", lambda: place(name))
-        resident = found or made or get_client().get(name)
-        if (resident.shape, resident.dtype) != (shape, dtype):
-            raise _taken(resident, f"is not {dtype}{list(shape)}")
-        return resident, made is not None
-
-    def _where(self, attribute: str) -> dict[str, Any]:
-        if attribute != "weight":
-            return self.module.weight.resident._beside()
-        other = getattr(self.beside, "resident", self.beside)
-        if isinstance(other, Resident) and not (self.device or self.pool):
-            is_overruled = self.sharded or get_client().default_device
-            if other.shards or not is_overruled:
-                return other._beside()
-        return {"device": self.device, "pool": self.pool, "sharded": self.sharded}
-
-    def _attach(self, attribute: str, parameter: RemoteParameter) -> None:
-        resident = parameter.resident
-        if attribute == "weight" and device_name(self.device):
-            wanted = get_client().choose_device(self.device, pool=self.pool)
-            if wanted not in resident.devices:
-                raise local_error(
-                    "DEVICE_MISMATCH",
-                    ["device"],
-                    f"'device' is {wanted}, but {resident} is already elsewhere.",
-                    f"leave 'device' out, and call .place({wanted!r}) on the module.",
-                )
-        if self.sharded and not resident.shards:
-            resident.shard(self._where(attribute).get("pool"))
-        setattr(self.module, attribute, parameter)
-
-
-def sizes_of(name: str, matrix: Weights) -> tuple[int, int]:
-    shape = tuple(getattr(matrix, "shape", ()))
-    if len(shape) != 2:
-        what = f"has shape {list(shape)}" if shape else f"is a {type(matrix).__name__}"
-        message = f"'{name}' {what}, but must be a matrix."
-        raise local_error("SHAPE_MISMATCH", [name], message, "pass a 2-D tensor or resident.")
-    return shape[0], shape[1]
-
-
-def _unless(reason: str, request: Callable[[], Resident]) -> Resident | None:
-    try:
-        return request()
-    except Error as error:
-        if error.reason != reason:
-            raise
-    return None
-
-
-def _taken(resident: Resident, problem: str) -> Error:
-    return local_error(
-        "TENSOR_EXISTS",
-        ["name"],
-        f"the server already has {resident}, which {problem}.",
-        f"choose another name, or call client.delete({resident.name!r}) first.",
-    )
+    def _load_own(
+        self, saved: dict[str, Any], prefix: str, *, assign: bool, errors: list[str]
+    ) -> set[str]:
+        for name, p in self._unmade().items() if assign else ():
+            value = saved.get(prefix + name)
+            if is_reference(value):
+                self._materialise(name, p, torch.device("cpu"))
+            elif isinstance(value, torch.Tensor) and value.shape == p.shape and not value.is_meta:
+                self._materialise(name, value, value.device)
+        return super()._load_own(saved, prefix, assign=assign, errors=errors)

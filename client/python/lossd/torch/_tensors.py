@@ -1,9 +1,8 @@
-"""What the rest of lossd.torch needs of PyTorch's machinery."""
+"""Small helpers for PyTorch's tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -42,12 +41,8 @@ def eagerly(function: F) -> F:
 
 def anchor(device: torch.device | None) -> torch.Tensor:
     """What a remote tensor is made of. It is NaN, so that a copy past the guards shows."""
-    return torch.full((1,), torch.nan, dtype=torch.float32, device=device)
-
-
-def unguarded() -> AbstractContextManager[None]:
-    """Inside, a subclass of Tensor acts as the plain tensor that it is made of."""
-    return torch._C.DisableTorchFunctionSubclass()
+    with torch.inference_mode(False):
+        return torch.full((1,), torch.nan, dtype=torch.float32, device=device or "cpu")
 
 
 def name_of(function: Any) -> str:
@@ -59,16 +54,44 @@ def name_of(function: Any) -> str:
     return f".{getattr(attribute, 'fget', attribute).__name__}{'' if name == '__get__' else '='}"
 
 
+def map_tensors(function: Callable[[torch.Tensor], object], value: Any) -> Any:
+    """Through lists, tuples and dicts, as they are in an operation's arguments and results."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, each) for each in value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, each) for key, each in value.items()}
+    return value
+
+
+# What depends only on a tensor's shape and type.
+_LAYOUT = {".ndim", ".nbytes", ".itemsize", "size", "dim", "ndimension", "numel", "nelement"}
+_LAYOUT |= {"element_size", "__len__", "stride", "is_contiguous", "storage_offset"}
+
 # What says nothing of a tensor's values or size, and changes neither.
-_HARMLESS = {"__dir__", "__format__", "__hash__", "_has_compatible_shallow_copy_type", "data_ptr"}
-_HARMLESS |= {"get_device", "is_complex", "is_floating_point", "is_shared"}
-_HARMLESS |= {"requires_grad_", ".requires_grad="}
+_HARMLESS = {"__dir__", "__hash__", "_has_compatible_shallow_copy_type", "get_device", "is_shared"}
+_HARMLESS |= {"is_complex", "is_floating_point", "is_inference", "is_pinned", "is_conj", "is_neg"}
+_HARMLESS |= {"requires_grad_", ".requires_grad=", "detach_", "retain_grad", "share_memory_"}
+_HARMLESS |= {"register_post_accumulate_grad_hook"}
+_VIEWS = {".T", ".mT", ".H", ".mH", ".real", ".imag", ".data", ".__cuda_array_interface__"}
 
 CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type_as"})
 
 
 def is_harmless(name: str) -> bool:
     is_attribute = name.startswith(".") and not name.endswith("=")
-    return name in _HARMLESS or (
-        is_attribute and name not in (".T", ".mT", ".H", ".mH", ".real", ".imag", ".data")
-    )
+    return name in _HARMLESS or (is_attribute and name not in _VIEWS and name not in _LAYOUT)
+
+
+def needs_only_layout(name: str) -> bool:
+    return name in _LAYOUT or name.endswith("_like") or name.startswith("new_")
+
+
+def on_layout(
+    func: Any, tensor: torch.Tensor, rest: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Runs such an operation without the tensor's values."""
+    if name_of(func) not in _LAYOUT:
+        kwargs = kwargs | {"device": kwargs.get("device") or tensor.device}
+    return func(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), *rest, **kwargs)

@@ -1,228 +1,344 @@
-"""Keeps an optimizer's remote parameters, and their `.grad`s, in step with its group."""
+"""The remote side of an optimizer.
+
+It keeps no list of its own. Whenever it matters, it reads the optimizer's `param_groups` and
+`state`, and makes the server agree with them.
+"""
 
 from __future__ import annotations
 
-import copy
-import math
-import threading
+import functools
+import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-import torch.distributed as dist
 
-from lossd._calls import Call, Result
-from lossd._group import Group
-from lossd.torch._ddp import take_first_ranks
-from lossd.torch._gradient import RemoteGradient, Stage
-from lossd.torch._parameter import RemoteParameter
-from lossd.torch._state_dict import load_optimizer_state, optimizer_state
+from lossd.torch import _passes, _slots
+from lossd.torch._anchored import Anchored
+from lossd.torch._ddp import has_ddp, share
+from lossd.torch._ledger import Account, Ledger, Stage, Terms, Updated, summary_of
+from lossd.torch._ranks import Ranks
+from lossd.torch._remote_tensor import RemoteTensor
+from lossd.torch._slots import State
+from lossd.torch._values import Values
+
+ParamGroup: TypeAlias = dict[str, Any]
+
+_MASTER = "master"
 
 
 @dataclass(frozen=True)
-class Ranks:
-    rank: int
-    count: int
-    distributed: bool  # Whether they are those of torch.distributed.
+class Rule:
+    """One of the server's optimizers, in PyTorch's terms."""
 
-    @staticmethod
-    def of(rank: int | None, count: int | None) -> Ranks:
-        if rank is not None and count is not None:
-            return Ranks(rank, count, False)
-        if rank is not None or count is not None:
-            raise ValueError("Pass both rank and ranks, or neither.")
-        if dist.is_available() and dist.is_initialized():
-            return Ranks(dist.get_rank(), dist.get_world_size(), True)
-        return Ranks(0, 1, False)
+    name: str
+    options: tuple[str, ...]
+    tensors: tuple[str, ...]
+    step_type: Callable[[int], Any] | None = lambda n: torch.tensor(float(n), device="cpu")
+    is_rowwise: bool = False
+    initial: str = ""  # If its state exists from the start: the option that it starts at.
+    needs_sparse: bool = False
 
 
-def note_gradient(parameter: RemoteParameter, stage: Stage, norm: float = 0) -> RemoteGradient:
-    if parameter._gradient is None:
-        parameter._gradient = RemoteGradient(_describe(parameter), parameter.device)
-    parameter._gradient.renew(stage, norm)
-    return parameter._gradient
+def remote_in(group: ParamGroup) -> list[Anchored]:
+    return [p for p in group["params"] if isinstance(p, Anchored)]
 
 
 class Trainee:
-    """The remote side of one optimizer."""
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, rule: Rule, ranks: Ranks, timeout: float
+    ) -> None:
+        self.rule = rule
+        self.terms = Terms(rule.name, ranks, timeout)
+        self.ledger: Ledger | None = None
+        self.steps = 0
+        self.has_history = (
+            False  # It has stepped or been loaded, so takes no count from the server.
+        )
+        self.is_ahead = False  # The server has taken a step that the local parameters have not.
+        # These have been offered the state that an earlier run left.
+        self.greeted: weakref.WeakSet[Account] = weakref.WeakSet()
+        self._optimizer = weakref.ref(optimizer)
+        _passes.register(self)
 
-    def __init__(self, optimizer: str, ranks: Ranks, timeout: float) -> None:
-        self.syncs = True
-        self.group: Group | None = None
-        self._optimizer = optimizer
-        self._ranks = ranks
-        self._timeout = timeout
-        self._parameters: list[RemoteParameter] = []
-        self._joined: dict[str, RemoteParameter] = {}
-        self._waiting_state: dict[str, Mapping[str, Any]] = {}  # Loaded while it was frozen.
-        self._gradients: dict[str, RemoteGradient] = {}  # What the server holds, or has applied.
-        self._lock = threading.Lock()  # Autograd has a thread for each device.
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
 
-    def add(self, parameters: Sequence[RemoteParameter]) -> None:
-        """Every rank must call this, with the same parameters."""
-        names = Counter(parameter.resident.name for parameter in {*self._parameters, *parameters})
+    def parameters(self) -> list[Anchored]:
+        groups = getattr(self._optimizer(), "param_groups", ())
+        return [p for group in groups for p in remote_in(group)]
+
+    def welcome(self, groups: Sequence[ParamGroup]) -> None:
+        """For new groups. Every rank must call it, with the same parameters."""
+        parameters = [p for group in groups for p in remote_in(group)]
+        for group in filter(remote_in, groups):
+            self.options_of(group)
+        ranks = self.terms.ranks
+        if parameters and ranks.distributed and ranks.count > 1:
+            share([p._account for p in parameters])
+        for p in parameters:
+            if p._account.ledger is not None:
+                p.resident.refresh()  # It may have left its group by another handle.
+            if self.rule.initial and not self.optimizer.state.get(p):
+                self.optimizer.state[p] = self._initial_state(p)
+        for p in (p for group in groups for p in group["params"] if ranks.count > 1):
+            if p.requires_grad and not isinstance(p, Anchored):
+                p.register_post_accumulate_grad_hook(_MeetingHook(self))
+        self._take([p for p in parameters if p.requires_grad], self._is_free)
+
+    def enrol(self) -> None:
+        """Joins with the weights that need a gradient, and have nowhere to keep it."""
+        homeless = [p for p in self.parameters() if p._account.current_ledger() is None]
+        self._take([p for p in homeless if p.requires_grad], self._is_free)
+
+    def take(self, parameters: Sequence[Anchored]) -> None:
+        """Brings them into its own group, from any other."""
+        self._take(parameters, lambda _: True)
+
+    def settle(self) -> None:
+        if self.ledger is not None:
+            self.ledger.settle()
+
+    def step(self) -> None:
+        self.settle()
+        chosen: dict[Anchored, Mapping[str, object]] = {}
+        is_alone = self.terms.ranks.count == 1
+        for group in filter(remote_in, self.optimizer.param_groups):
+            options = self.options_of(group)
+            for p in remote_in(group):
+                # Another rank may have a gradient for it.
+                if p._account.gradient is not None or (p.requires_grad and not is_alone):
+                    chosen[p] = options
+        stages = {p._account.gradient.stage for p in chosen if p._account.gradient is not None}
+        if self.is_ahead and Stage.HELD not in stages:
+            return
+        self.enrol()
+        self.take(list(chosen))
+        self._check_sparse(chosen)
+        if self.ledger is None or not self._members():
+            self._finish(self.optimizer, {}, self.steps + 1, {})
+            return
+        self.install(chosen)
+        options_by_account = {p._account: options for p, options in chosen.items()}
+        # It holds the optimizer, since it may run after the caller has let go of that.
+        finish = functools.partial(self._finish, self.optimizer, chosen, self.steps + 1)
+        self.ledger.step(options_by_account, finish)
+
+    def install(self, parameters: Iterable[Anchored]) -> None:
+        """Gives the server what `optimizer.state` has for those of them that are in its group."""
+        if self.ledger is None or not self._members():
+            return
+        ours = [p for p in parameters if p._account.ledger is self.ledger]
+        states = {p: self._wanted(p) for p in ours}
+        changed = {p: s for p, s in states.items() if not _slots.has_state(p._account, s)}
+        is_counted = self.ledger.group.steps + self.ledger.record_offset == self.steps
+        if changed or not is_counted:
+            _slots.load(self.ledger, {p._account: s for p, s in changed.items()}, self.steps)
+        for p in changed if self.terms.ranks.rank == 0 else ():
+            self.show(p)
+
+    def show(self, p: Anchored) -> None:
+        """Writes the server's state into `optimizer.state`, as PyTorch's own step would."""
+        account = p._account
+        if not account.slots and (self.rule.step_type is None or account.updates == 0):
+            return
+        state = self.optimizer.state.setdefault(p, {})
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"].fill_(account.updates)
+        elif self.rule.step_type is not None:
+            state["step"] = self.rule.step_type(account.updates)
+        for name in account.slots:
+            _slots.take_up(account, name, state.get(name))
+            if not _slots.is_in_place(account, name, state.get(name)):
+                values = _slots.slot(account, name, self._shape_of(p, name))
+                state[name] = RemoteTensor._over(values, p.device)
+        if _MASTER not in account.slots:
+            state.pop(_MASTER, None)
+
+    def catch_up(self) -> None:
+        """After the other ranks have stepped without this one."""
+        assert self.ledger is not None
+        self.steps = self.ledger.group.steps + self.ledger.record_offset
+        for p in self.parameters():
+            if p._account.ledger is self.ledger:
+                with p._contents.changing():
+                    _slots.note_state(p._account, summary_of(p.resident))
+                self.show(p)
+
+    def options_of(self, group: ParamGroup) -> dict[str, object]:
+        for name in ("amsgrad", "differentiable"):
+            if group.get(name):
+                raise ValueError(f"Remote parameters do not support {name}=True. Leave it out.")
+        # As in PyTorch, a group cannot have a start of its own.
+        given = group | {k: v for k, v in self.optimizer.defaults.items() if k == self.rule.initial}
+        options = {name: given[name] for name in ("lr", *self.rule.options)}
+        if "betas" in options:
+            options["beta1"], options["beta2"] = options.pop("betas")
+        numbers = {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
+        return numbers | {"maximize": bool(group.get("maximize"))}
+
+    def _is_free(self, account: Account) -> bool:
+        """Else it stays with its present optimizer, until this one steps."""
+        return account.ledger is None or account.ledger.ranks != self.terms.ranks
+
+    def _members(self) -> list[Account]:
+        """One of those that keep its group alive, if any does."""
+        accounts = self.ledger.accounts.values() if self.ledger is not None else ()
+        return next(([a] for a in accounts if a.values.resident.group == a.ledger.id), [])  # type: ignore[union-attr]
+
+    def _take(self, parameters: Sequence[Anchored], may_take: Callable[[Account], bool]) -> None:
+        accounts = {p._account: p for p in parameters}
+        absent = [
+            a for a in accounts if self.ledger is None or a.current_ledger() is not self.ledger
+        ]
+        if new := [a for a in absent if a.current_ledger() is None or may_take(a)]:
+            self._check_distinct()
+            for account in new:
+                self._check_shared(account.values)
+                if account.ledger is not None and account.ledger.terms.optimizer != self.rule.name:
+                    _slots.set_state_aside(account)
+            unknown = [a for a in new if a.ledger is None and _may_have_state(a.values)]
+            self.ledger = Ledger.join(new, self.terms, next(iter(self._members()), None))
+            for account in unknown:
+                _slots.note_state(account, summary_of(account.values.resident))
+        for account, p in accounts.items():
+            if account not in self.greeted and account.ledger is not None:
+                self._greet(p, account.ledger)
+
+    def _greet(self, p: Anchored, ledger: Ledger) -> None:
+        """A named weight goes on from where an earlier run left it."""
+        self.greeted.add(p._account)
+        if (
+            p._account.has_own_state
+            or p.resident.leased
+            or ledger.terms.optimizer != self.rule.name
+        ):
+            return
+        if not self.has_history:
+            self.steps = ledger.group.steps + ledger.record_offset
+        if not self._wanted(p).tensors:
+            self.show(p)
+
+    def _wanted(self, p: Anchored) -> State:
+        state = self.optimizer.state.get(p) or {}
+        names = (*self.rule.tensors, *([_MASTER] if p.dtype != torch.float32 else []))
+        tensors = {name: state[name] for name in names if state.get(name) is not None}
+        if self.rule.step_type is None:
+            updates = max(p._account.updates, 0)
+        else:
+            required = ("step", *self.rule.tensors)
+            lacking = [name for name in required if state.get(name) is None]
+            if 0 < len(lacking) < len(required):
+                raise RuntimeError(
+                    f"The optimizer state of {p._contents} lacks {lacking[0]!r}. Load the state of "
+                    "the same kind of optimizer, or clear that weight's to start afresh."
+                )
+            updates = int(state.get("step", 0))
+        initial = self.optimizer.defaults.get(self.rule.initial)
+        for name, tensor in list(tensors.items()):
+            if isinstance(tensor, Anchored) and tensor._contents.gone:
+                raise RuntimeError(tensor._contents.gone)
+            if (
+                isinstance(tensor, Anchored)
+                and initial is not None
+                and tensor._contents.unmade == initial
+            ):
+                del tensors[name]  # The step makes it.
+        return State(updates, tensors)
+
+    def _initial_state(self, p: Anchored) -> dict[str, Any]:
+        assert self.rule.step_type is not None
+        state = {"step": self.rule.step_type(0)}
+        for name in self.rule.tensors:
+            values = Values(p.resident, name, self._shape_of(p, name))
+            values.unmade = self.optimizer.defaults[self.rule.initial]
+            state[name] = RemoteTensor._over(values, p.device)
+        return state
+
+    def _shape_of(self, p: Anchored, name: str) -> tuple[int, ...]:
+        shape = p._contents.shape
+        return shape[:1] if self.rule.is_rowwise and name != _MASTER else shape
+
+    def _finish(self, _: object, stepped: Iterable[Anchored], steps: int, updated: Updated) -> None:
+        for p in stepped:
+            if p._account.name in updated:
+                _slots.note_state(p._account, updated[p._account.name])
+                self.show(p)
+        self.steps = steps
+        self.is_ahead = self.has_history = True
+
+    def _check_distinct(self) -> None:
+        names = Counter(a.name for a in {p._account for p in self.parameters() if p.requires_grad})
         if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(
                 f"Two parameters stand for the resident {min(twice)!r}. Give their modules "
                 "different names, or tie them as in head.weight = table.weight."
             )
-        self._share([parameter for parameter in parameters if parameter.resident.leased])
-        for parameter in parameters:
-            parameter._trainee = self
-            if parameter._gradient is not None:
-                parameter._gradient.stage = Stage.DROPPED
-        self._parameters += parameters
-        self.enrol()
 
-    def enrol(self) -> None:
-        """Joins with the parameters that need a gradient now. Frozen ones may be others' too."""
-        new = {
-            p.resident.name: p
-            for p in self._parameters
-            if p.requires_grad and p.resident.name not in self._joined
-        }
-        if not new:
-            return
-        self._drop_cleared()
-        if any(gradient.stage is not Stage.APPLIED for gradient in self._gradients.values()):
-            raise RuntimeError(
-                "A remote parameter cannot join an optimizer between backward() and step(). Add "
-                "or unfreeze it after step()."
-            )
-        residents = [parameter.resident for parameter in (self._joined | new).values()]
-        self.group = residents[0]._client.join_group(
-            residents,
-            self._optimizer,
-            rank=self._ranks.rank,
-            ranks=self._ranks.count,
-            timeout=self._timeout,
-        )
-        self._joined |= new
-        for name in new.keys() & self._waiting_state.keys():
-            load_optimizer_state(new[name], self._waiting_state.pop(name))
-
-    def state_of(self, parameter: RemoteParameter) -> dict[str, Any]:
-        if self.trains(parameter):
-            return optimizer_state(parameter)
-        return dict(self._waiting_state.get(parameter.resident.name, {}))
-
-    def load_state(self, parameter: RemoteParameter, saved: Mapping[str, Any]) -> None:
-        if self.trains(parameter):
-            load_optimizer_state(parameter, saved)
-        else:
-            self._waiting_state[parameter.resident.name] = copy.deepcopy(saved)
-
-    def trains(self, parameter: RemoteParameter) -> bool:
-        return self._joined.get(parameter.resident.name) is parameter
-
-    def backward(
-        self, calls: Sequence[Call], parameters: Sequence[RemoteParameter], pool: str | None
-    ) -> list[Result]:
-        """Sends `calls`, which add to the gradients of `parameters`."""
-        assert self.group is not None
-        with self._lock:
-            self._check_unapplied()
-            if scaled := [g.owner for g in self._gradients.values() if g.was_scaled]:
-                raise RuntimeError(
-                    f"The gradient of {scaled[0]} was scaled or clipped, and cannot grow after "
-                    "that. Scale or clip it once, after the last backward() before step()."
-                )
-            # Before the call, which may count even if it raises.
-            for parameter in parameters:
-                self._gradients[parameter.resident.name] = note_gradient(parameter, Stage.PARTIAL)
-            return self.group.backward(calls, pool=pool)
-
-    def meet(self) -> None:
-        """The barrier, unless it has run since the last call."""
-        assert self.group is not None
-        if all(gradient.stage is not Stage.PARTIAL for gradient in self._gradients.values()):
-            return
-        for name, norm in self.group.barrier().items():
-            if name in self._joined:
-                self._gradients[name] = note_gradient(self._joined[name], Stage.READY, norm)
-
-    def step(self, options: Mapping[RemoteParameter, Mapping[str, object]]) -> None:
-        if self.group is None:
-            return
-        if taken := [p for p in self._joined.values() if p._trainee is not self]:
-            raise RuntimeError(
-                f"A later optimizer has taken over {_describe(taken[0])}. A remote parameter has "
-                "one optimizer at a time."
-            )
-        self._check_unapplied()
-        scales = {name: gradient.scale for name, gradient in self._gradients.items()}
-        if not all(map(math.isfinite, scales.values())):
-            raise RuntimeError(
-                "The gradients were scaled by NaN or infinity, as clipping does when one is not "
-                "finite. No weight has changed: call zero_grad(), and skip this step."
-            )
-        self.group.step(
-            {name: {**options[p], "scale": scales.get(name, 1)} for name, p in self._joined.items()}
-        )
-        for gradient in self._gradients.values():
-            gradient.stage = Stage.APPLIED
-
-    def _check_unapplied(self) -> None:
-        self._drop_cleared()
-        for parameter in self._joined.values():
-            if parameter._gradient is not None:
-                parameter._gradient.check_kept()
-        if applied := [g.owner for g in self._gradients.values() if g.stage is Stage.APPLIED]:
-            raise RuntimeError(
-                f"step() has used up the gradient of {applied[0]}. Call zero_grad() before the "
-                "next backward() or step()."
-            )
-
-    def _drop_cleared(self) -> None:
-        """Any zero_grad() will do, so the server learns of one only here."""
-        cleared = [
-            name
-            for name, gradient in self._gradients.items()
-            if gradient.cleared or self._joined[name]._gradient is not gradient
-        ]
-        held = [name for name in cleared if self._gradients[name].stage is not Stage.APPLIED]
-        if self.group is not None:
-            self.group.zero_grad([self._joined[name].resident for name in held])
-        for name in cleared:
-            del self._gradients[name]
-
-    def _share(self, unnamed: Sequence[RemoteParameter]) -> None:
-        """Unnamed parameters start afresh with a new optimizer, and as rank 0's, as under DDP."""
-        if not unnamed:
-            return
-        if self._ranks.count > 1 and not self._ranks.distributed:
+    def _check_shared(self, values: Values) -> None:
+        ranks = self.terms.ranks
+        if ranks.count > 1 and values.resident.leased and values.writers.count == 1:
             raise ValueError(
-                f"The other ranks cannot find {_describe(unnamed[0])}. Give its module a name=, or "
-                "start torch.distributed and leave out rank and ranks."
+                f"The other ranks cannot find {values}. Give its module a name=; or, under "
+                "torch.distributed, leave out rank and ranks, and pass it to the optimizer's "
+                "constructor or to add_param_group."
             )
-        if self._ranks.rank == 0:
-            for parameter in unnamed:
-                parameter.resident.leave_group()
-        if self._ranks.count > 1:
-            take_first_ranks(unnamed)
+        if not ranks.distributed or values.sharers is None:
+            values.sharers = ranks
+
+    def _check_sparse(self, parameters: Iterable[Anchored]) -> None:
+        for p in parameters if self.rule.needs_sparse else ():
+            if p._account.gradient is not None and p._account.gradient.is_dense:
+                raise RuntimeError(
+                    f"SparseAdam does not support dense gradients, and {p._contents} has one. Build "
+                    "its table with sparse=True, or use Adam."
+                )
 
 
-# The callbacks of one backward() run in turn, on one thread.
-_due = threading.local()
+class _MeetingHook:
+    """Without DDP, a local gradient is what tells of a backward() that used no remote weight."""
+
+    def __init__(self, trainee: Trainee) -> None:
+        self._trainee = weakref.ref(trainee)
+
+    def __call__(self, _: torch.Tensor) -> None:
+        trainee = self._trainee()
+        if trainee and trainee.ledger and trainee.ledger.syncs and not has_ddp():
+            _passes.meet_after_backward(trainee.ledger)
 
 
-def meet_after_backward(trainee: Trainee) -> None:
-    """Runs its barrier when this backward() ends: after DDP's, and in one order on every rank."""
-    engine: Any = torch.autograd.Variable._execution_engine
-
-    def meet_all() -> None:
-        for each in sorted(vars(_due).pop("trainees", ()), key=lambda t: min(t._joined)):
-            each.meet()
-
-    def queue_last() -> None:
-        vars(_due).setdefault("trainees", set()).add(trainee)
-        engine.queue_callback(meet_all)
-
-    engine.queue_callback(queue_last)
+def _may_have_state(values: Values) -> bool:
+    return not values.resident.leased or bool(values.resident.group)
 
 
-def _describe(parameter: RemoteParameter) -> str:
-    resident = parameter.resident
-    return f"the {resident.origin}" if resident.leased and resident.origin else repr(resident.name)
+_NAMESAKES = ("SGD", "Adagrad", "Adam", "AdamW", "SparseAdam")
+
+
+def refuse_stock_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A hook for every step. One that wraps an optimizer of ours may go on."""
+    if hasattr(optimizer, "_trainee"):
+        return
+    remote = [p for group in optimizer.param_groups for p in remote_in(group) if p.requires_grad]
+    kind = type(optimizer)
+    if remote and not kind.__module__.startswith("torch.optim"):
+        trainees = [each for each in _passes.enrollers() if isinstance(each, Trainee)]
+        ours = {p._account for trainee in trainees for p in trainee.parameters()}
+        remote = [p for p in remote if p._account not in ours]
+    if not remote:
+        return
+    advice = (
+        f"Use lossd.torch.optim.{kind.__name__}, which takes the same arguments and local ones too."
+    )
+    if kind.__name__ not in _NAMESAKES:
+        advice = (
+            f"Keep it for the local ones, and give the remote ones to {', '.join(_NAMESAKES)} or "
+            "RowwiseAdagrad of lossd.torch.optim."
+        )
+    raise RuntimeError(
+        f"{kind.__name__} cannot update {remote[0]._contents}, a remote parameter. {advice}"
+    )

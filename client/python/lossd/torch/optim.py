@@ -8,28 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 
-from lossd.torch._parameter import RemoteParameter
+from lossd.torch import _optimizer_dict
+from lossd.torch._anchored import Anchored
+from lossd.torch._private import leave_unscaling_to_grad_scaler, without_step_hooks
+from lossd.torch._ranks import Ranks
 from lossd.torch._tensors import eagerly
-from lossd.torch._trainee import Ranks, Trainee
+from lossd.torch._trainee import ParamGroup, Rule, Trainee
 
-__all__ = ["SGD", "Adagrad", "AdamW", "RowwiseAdagrad"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
 
-
-def _remote(group: dict[str, Any]) -> list[RemoteParameter]:
-    return [p for p in group["params"] if isinstance(p, RemoteParameter)]
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _local_part(group: dict[str, Any]) -> dict[str, Any]:
-    return group | {"params": [p for p in group["params"] if not isinstance(p, RemoteParameter)]}
+def _local_part(group: ParamGroup) -> ParamGroup:
+    return group | {"params": [p for p in group["params"] if not isinstance(p, Anchored)]}
 
 
 class _Optimizer(torch.optim.Optimizer):
-    _kind: ClassVar[str]
-    _option_names: ClassVar[tuple[str, ...]]
+    _rule: ClassVar[Rule]
+    _trainee: Trainee
 
     def __init__(
         self,
@@ -40,108 +42,95 @@ class _Optimizer(torch.optim.Optimizer):
         timeout: float = 300,
         **keywords: Any,
     ) -> None:
-        self._trainee = Trainee(self._kind, Ranks.of(rank, ranks), timeout)
+        self._trainee = Trainee(self, self._rule, Ranks.of(rank, ranks), timeout)
         groups = torch.optim.Optimizer(params, {}).param_groups
         # The stock constructor may make state for each parameter.
+        self._is_built = False
         super().__init__([_local_part(group) for group in groups], *args, **keywords)
+        self._is_built = True
         for own, whole in zip(self.param_groups, groups, strict=True):
             own["params"] = whole["params"]
-        # Else, with fused=True, GradScaler would leave the unscaling to PyTorch's kernel.
-        self._step_supports_amp_scaling = False
-        self._take(self.param_groups)
+        leave_unscaling_to_grad_scaler(self)
+        self._trainee.welcome(self.param_groups)
 
     @property
     def steps(self) -> int:
-        """Those of its group on the server, which checkpoints keep and a state_dict does not."""
-        return 0 if self._trainee.group is None else self._trainee.group.steps
+        """How many it has taken, counting on from a checkpoint or a state_dict."""
+        self._trainee.settle()
+        return self._trainee.steps
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """As DDP's, which counts too: backward() of these passes waits for no other rank."""
-        before, self._trainee.syncs = self._trainee.syncs, False
+        self._trainee.enrol()
+        ledgers = {p._account.ledger for p in self._trainee.parameters()}
+        syncing = [ledger for ledger in ledgers if ledger is not None and ledger.syncs]
         try:
+            for ledger in syncing:
+                ledger.syncs = False
             yield
         finally:
-            self._trainee.syncs = before
+            for ledger in syncing:
+                ledger.syncs = True
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
-        self._take(self.param_groups[-1:])
+        if self._is_built:
+            self._trainee.welcome(self.param_groups[-1:])
 
     @eagerly
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        # The server's first: if that fails, nothing has changed.
-        groups = self.param_groups
-        self._trainee.step({p: self._options(group) for group in groups for p in _remote(group)})
-        stock: Any = super(_Optimizer, type(self)).step
-        self.param_groups = [_local_part(group) for group in groups]
-        try:
-            # Without the step hooks, which run around this method.
-            (stock.__wrapped__ if getattr(stock, "hooked", False) else stock)(self)
-        finally:
-            self.param_groups = groups
+        self._trainee.step()  # First, so that nothing has changed if it fails.
+        local = object.__new__(type(self))
+        vars(local).update(vars(self), param_groups=[*map(_local_part, self.param_groups)])
+        # The hooks run around this method.
+        without_step_hooks(super(_Optimizer, type(self)).step)(local)
+        self._trainee.is_ahead = False
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """In PyTorch's own form, with the server's part downloaded."""
-        saved = super().state_dict()
-        for index, parameter in self._numbered(saved):
-            if state := self._trainee.state_of(parameter):
-                saved["state"][index] = state
-                if self._kind == "sgd":
-                    state.pop("step", None)  # PyTorch's has none.
-        return saved
+        self._trainee.settle()
+        return _optimizer_dict.save(self._trainee, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        remote = dict(self._numbered(state_dict))
-        local = {i: state for i, state in state_dict["state"].items() if i not in remote}
-        super().load_state_dict(state_dict | {"state": local})
-        self._trainee.enrol()
-        for index, parameter in remote.items():
-            self._trainee.load_state(parameter, state_dict["state"].get(index, {}))
+        self._trainee.settle()
+        stock: Any = super(_Optimizer, type(self)).load_state_dict
+        _optimizer_dict.load(self._trainee, state_dict, lambda d: stock(self._trainee.optimizer, d))
 
-    def _numbered(self, saved: dict[str, Any]) -> Iterator[tuple[int, RemoteParameter]]:
-        for own, other in zip(self.param_groups, saved["param_groups"], strict=False):
-            for parameter, index in zip(own["params"], other["params"], strict=False):
-                if isinstance(parameter, RemoteParameter):
-                    yield index, parameter
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_copied": (self._trainee.terms, self.steps)}
 
-    def _take(self, groups: list[dict[str, Any]]) -> None:
-        for group in filter(_remote, groups):
-            self._options(group)
-        self._trainee.add([parameter for group in groups for parameter in _remote(group)])
-
-    def _options(self, group: dict[str, Any]) -> dict[str, object]:
-        for name in ("amsgrad", "differentiable"):
-            if group.get(name):
-                raise ValueError(f"Remote parameters do not support {name}=True. Leave it out.")
-        options = {name: group[name] for name in ("lr", "weight_decay", *self._option_names)}
-        if "betas" in options:
-            options["beta1"], options["beta2"] = options.pop("betas")
-        return options | {"maximize": bool(group.get("maximize"))}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "_copied"})
+        if "_copied" in state:
+            terms, steps = state["_copied"]
+            self._trainee = Trainee(self, self._rule, terms.ranks, terms.timeout)
+            self._trainee.steps, self._trainee.has_history, self._is_built = steps, steps > 0, True
 
 
 class SGD(_Optimizer, torch.optim.SGD):
-    """torch.optim.SGD. A table's momentum and decay act only on the rows that were looked up."""
+    """torch.optim.SGD."""
 
-    _kind = "sgd"
-    _option_names = ("momentum", "dampening", "nesterov")
+    _rule = Rule(
+        "sgd",
+        ("weight_decay", "momentum", "dampening", "nesterov"),
+        ("momentum_buffer",),
+        step_type=None,
+    )
 
 
 class Adagrad(_Optimizer, torch.optim.Adagrad):
-    """torch.optim.Adagrad. A table's decay acts only on the rows that were looked up."""
+    """torch.optim.Adagrad."""
 
-    _kind = "adagrad"
-    _option_names = ("lr_decay", "initial_accumulator_value", "eps")
-
-
-class AdamW(_Optimizer, torch.optim.AdamW):
-    """torch.optim.AdamW. A table's moments and decay act only on the rows that were looked up."""
-
-    _kind = "adamw"
-    _option_names = ("betas", "eps")
+    _rule = Rule(
+        "adagrad",
+        ("weight_decay", "lr_decay", "initial_accumulator_value", "eps"),
+        ("sum",),
+        initial="initial_accumulator_value",
+    )
 
 
 class RowwiseAdagrad(Adagrad):
@@ -150,4 +139,22 @@ class RowwiseAdagrad(Adagrad):
     Vectors and local parameters get plain Adagrad.
     """
 
-    _kind = "rowwise_adagrad"
+    _rule = replace(Adagrad._rule, name="rowwise_adagrad", is_rowwise=True)
+
+
+class Adam(_Optimizer, torch.optim.Adam):
+    """torch.optim.Adam."""
+
+    _rule = Rule("adam", ("weight_decay", "betas", "eps", "decoupled_weight_decay"), _MOMENTS)
+
+
+class AdamW(_Optimizer, torch.optim.AdamW):
+    """torch.optim.AdamW."""
+
+    _rule = Rule("adamw", ("weight_decay", "betas", "eps"), _MOMENTS)
+
+
+class SparseAdam(_Optimizer, torch.optim.SparseAdam):
+    """torch.optim.SparseAdam, for tables with sparse=True."""
+
+    _rule = Rule("sparse_adam", ("betas", "eps"), _MOMENTS, step_type=int, needs_sparse=True)

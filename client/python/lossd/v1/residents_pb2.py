@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lossd/v1/residents.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"4\n\x05Shard\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0c\n\x04stop\x18\x03 \x01(\x03\"\x88\x02\n\x08Resident\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x1e\n\x05\x64type\x18\x04 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\x0e\n\x06origin\x18\x07 \x01(\t\x12\x0e\n\x06leased\x18\x08 \x01(\x08\x12\r\n\x05group\x18\t \x01(\t\x12\x10\n\x08revision\x18\n \x01(\t\x12\x11\n\tread_only\x18\x0b \x01(\x08\x12\x13\n\x0bstate_bytes\x18\x0c \x01(\x03\x12\x1f\n\x06shards\x18\r \x03(\x0b\x32\x0f.lossd.v1.Shard\"A\n\x0bResidentRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"F\n\x06Naming\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12\x0e\n\x06origin\x18\x04 \x01(\t\"R\n\tPlacement\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x16\n\x0e\x64\x65\x66\x61ult_device\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07sharded\x18\x04 \x01(\x08\"C\n\tOverwrite\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05state\x18\x02 \x01(\t\"\xa6\x01\n\x10PutTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12 \n\x06tensor\x18\x03 \x01(\x0b\x32\x10.lossd.v1.Tensor\x12&\n\toverwrite\x18\x04 \x01(\x0b\x32\x13.lossd.v1.Overwrite\"9\n\x11PutTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"_\n\x16PutTensorStreamRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.lossd.v1.PutTensorRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"F\n\x17PutTensorStreamResponse\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.lossd.v1.PutTensorResponse\"\xa8\x02\n\x13\x43reateTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\x0c\n\x04init\x18\x05 \x01(\t\x12;\n\x07options\x18\x06 \x03(\x0b\x32*.lossd.v1.CreateTensorRequest.OptionsEntry\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"<\n\x14\x43reateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\";\n\x10GetTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"k\n\x11GetTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\x12\x17\n\x0foptimizer_steps\x18\x02 \x01(\x03\x12\x17\n\x0foptimizer_state\x18\x03 \x03(\t\"K\n\x11ReadTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05state\x18\x02 \x01(\t\"S\n\x12ReadTensorResponse\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x12.lossd.v1.ResidentH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"k\n\x11MoveTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07sharded\x18\x04 \x01(\x08\":\n\x12MoveTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"O\n\x16ReplicateTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0c\n\x04pool\x18\x02 \x01(\t\"?\n\x17ReplicateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"8\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x13ListTensorsResponse\x12%\n\tresidents\x18\x01 \x03(\x0b\x32\x12.lossd.v1.Resident\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\">\n\x13\x44\x65leteTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x16\n\x14\x44\x65leteTensorResponse\"=\n\x13\x43hooseDeviceRequest\x12&\n\tplacement\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Placement\"&\n\x14\x43hooseDeviceResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"1\n\x10HoldLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\"\x13\n\x11HoldLeaseResponse\"$\n\x13ReleaseLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x16\n\x14ReleaseLeaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18lossd/v1/residents.proto\x12\x08lossd.v1\x1a\x15lossd/v1/tensor.proto\"4\n\x05Shard\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\x03\x12\x0c\n\x04stop\x18\x03 \x01(\x03\"\x88\x02\n\x08Resident\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\x12\x1e\n\x05\x64type\x18\x04 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x05 \x03(\x03\x12\x0f\n\x07\x64\x65vices\x18\x06 \x03(\t\x12\x0e\n\x06origin\x18\x07 \x01(\t\x12\x0e\n\x06leased\x18\x08 \x01(\x08\x12\r\n\x05group\x18\t \x01(\t\x12\x10\n\x08revision\x18\n \x01(\t\x12\x11\n\tread_only\x18\x0b \x01(\x08\x12\x13\n\x0bstate_bytes\x18\x0c \x01(\x03\x12\x1f\n\x06shards\x18\r \x03(\x0b\x32\x0f.lossd.v1.Shard\"A\n\x0bResidentRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"F\n\x06Naming\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05lease\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\x12\x0e\n\x06origin\x18\x04 \x01(\t\"R\n\tPlacement\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x16\n\x0e\x64\x65\x66\x61ult_device\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07sharded\x18\x04 \x01(\x08\"C\n\tOverwrite\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05state\x18\x02 \x01(\t\"\xa6\x01\n\x10PutTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12 \n\x06tensor\x18\x03 \x01(\x0b\x32\x10.lossd.v1.Tensor\x12&\n\toverwrite\x18\x04 \x01(\x0b\x32\x13.lossd.v1.Overwrite\"9\n\x11PutTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"_\n\x16PutTensorStreamRequest\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.lossd.v1.PutTensorRequestH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"F\n\x17PutTensorStreamResponse\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x1b.lossd.v1.PutTensorResponse\"\xa8\x02\n\x13\x43reateTensorRequest\x12 \n\x06naming\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Naming\x12&\n\tplacement\x18\x02 \x01(\x0b\x32\x13.lossd.v1.Placement\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12\r\n\x05shape\x18\x04 \x03(\x03\x12\x0c\n\x04init\x18\x05 \x01(\t\x12;\n\x07options\x18\x06 \x03(\x0b\x32*.lossd.v1.CreateTensorRequest.OptionsEntry\x12\x0c\n\x04seed\x18\x07 \x01(\x04\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"<\n\x14\x43reateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"\x8b\x01\n\x11\x43opyTensorRequest\x12%\n\x06source\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1e\n\x05\x64type\x18\x03 \x01(\x0e\x32\x0f.lossd.v1.DType\x12 \n\x06naming\x18\x04 \x01(\x0b\x32\x10.lossd.v1.Naming\":\n\x12\x43opyTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"\\\n\x11\x43\x61stTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x1e\n\x05\x64type\x18\x02 \x01(\x0e\x32\x0f.lossd.v1.DType\":\n\x12\x43\x61stTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"#\n\x04Rows\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x0c\n\x04stop\x18\x02 \x01(\x03\"|\n\x10WriteRowsRequest\x12#\n\x06target\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Overwrite\x12\x1c\n\x04rows\x18\x02 \x03(\x0b\x32\x0e.lossd.v1.Rows\x12%\n\x06source\x18\x03 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"9\n\x11WriteRowsResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\";\n\x10GetTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"k\n\x11GetTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\x12\x17\n\x0foptimizer_steps\x18\x02 \x01(\x03\x12\x17\n\x0foptimizer_state\x18\x03 \x03(\t\"i\n\x11ReadTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05state\x18\x02 \x01(\t\x12\x1c\n\x04rows\x18\x03 \x01(\x0b\x32\x0e.lossd.v1.Rows\"S\n\x12ReadTensorResponse\x12$\n\x06header\x18\x01 \x01(\x0b\x32\x12.lossd.v1.ResidentH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"k\n\x11MoveTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0f\n\x07sharded\x18\x04 \x01(\x08\":\n\x12MoveTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"O\n\x16ReplicateTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x0c\n\x04pool\x18\x02 \x01(\t\"?\n\x17ReplicateTensorResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"8\n\x12ListTensorsRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"U\n\x13ListTensorsResponse\x12%\n\tresidents\x18\x01 \x03(\x0b\x32\x12.lossd.v1.Resident\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\">\n\x13\x44\x65leteTensorRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x16\n\x14\x44\x65leteTensorResponse\"=\n\x13\x43hooseDeviceRequest\x12&\n\tplacement\x18\x01 \x01(\x0b\x32\x13.lossd.v1.Placement\"&\n\x14\x43hooseDeviceResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"1\n\x10HoldLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x0e\n\x06\x63lient\x18\x02 \x01(\t\"\x13\n\x11HoldLeaseResponse\"$\n\x13ReleaseLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x16\n\x14ReleaseLeaseResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.residents_pb2', globals())
@@ -49,40 +49,54 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _CREATETENSORREQUEST_OPTIONSENTRY._serialized_end=1368
   _CREATETENSORRESPONSE._serialized_start=1370
   _CREATETENSORRESPONSE._serialized_end=1430
-  _GETTENSORREQUEST._serialized_start=1432
-  _GETTENSORREQUEST._serialized_end=1491
-  _GETTENSORRESPONSE._serialized_start=1493
-  _GETTENSORRESPONSE._serialized_end=1600
-  _READTENSORREQUEST._serialized_start=1602
-  _READTENSORREQUEST._serialized_end=1677
-  _READTENSORRESPONSE._serialized_start=1679
-  _READTENSORRESPONSE._serialized_end=1762
-  _MOVETENSORREQUEST._serialized_start=1764
-  _MOVETENSORREQUEST._serialized_end=1871
-  _MOVETENSORRESPONSE._serialized_start=1873
-  _MOVETENSORRESPONSE._serialized_end=1931
-  _REPLICATETENSORREQUEST._serialized_start=1933
-  _REPLICATETENSORREQUEST._serialized_end=2012
-  _REPLICATETENSORRESPONSE._serialized_start=2014
-  _REPLICATETENSORRESPONSE._serialized_end=2077
-  _LISTTENSORSREQUEST._serialized_start=2079
-  _LISTTENSORSREQUEST._serialized_end=2135
-  _LISTTENSORSRESPONSE._serialized_start=2137
-  _LISTTENSORSRESPONSE._serialized_end=2222
-  _DELETETENSORREQUEST._serialized_start=2224
-  _DELETETENSORREQUEST._serialized_end=2286
-  _DELETETENSORRESPONSE._serialized_start=2288
-  _DELETETENSORRESPONSE._serialized_end=2310
-  _CHOOSEDEVICEREQUEST._serialized_start=2312
-  _CHOOSEDEVICEREQUEST._serialized_end=2373
-  _CHOOSEDEVICERESPONSE._serialized_start=2375
-  _CHOOSEDEVICERESPONSE._serialized_end=2413
-  _HOLDLEASEREQUEST._serialized_start=2415
-  _HOLDLEASEREQUEST._serialized_end=2464
-  _HOLDLEASERESPONSE._serialized_start=2466
-  _HOLDLEASERESPONSE._serialized_end=2485
-  _RELEASELEASEREQUEST._serialized_start=2487
-  _RELEASELEASEREQUEST._serialized_end=2523
-  _RELEASELEASERESPONSE._serialized_start=2525
-  _RELEASELEASERESPONSE._serialized_end=2547
+  _COPYTENSORREQUEST._serialized_start=1433
+  _COPYTENSORREQUEST._serialized_end=1572
+  _COPYTENSORRESPONSE._serialized_start=1574
+  _COPYTENSORRESPONSE._serialized_end=1632
+  _CASTTENSORREQUEST._serialized_start=1634
+  _CASTTENSORREQUEST._serialized_end=1726
+  _CASTTENSORRESPONSE._serialized_start=1728
+  _CASTTENSORRESPONSE._serialized_end=1786
+  _ROWS._serialized_start=1788
+  _ROWS._serialized_end=1823
+  _WRITEROWSREQUEST._serialized_start=1825
+  _WRITEROWSREQUEST._serialized_end=1949
+  _WRITEROWSRESPONSE._serialized_start=1951
+  _WRITEROWSRESPONSE._serialized_end=2008
+  _GETTENSORREQUEST._serialized_start=2010
+  _GETTENSORREQUEST._serialized_end=2069
+  _GETTENSORRESPONSE._serialized_start=2071
+  _GETTENSORRESPONSE._serialized_end=2178
+  _READTENSORREQUEST._serialized_start=2180
+  _READTENSORREQUEST._serialized_end=2285
+  _READTENSORRESPONSE._serialized_start=2287
+  _READTENSORRESPONSE._serialized_end=2370
+  _MOVETENSORREQUEST._serialized_start=2372
+  _MOVETENSORREQUEST._serialized_end=2479
+  _MOVETENSORRESPONSE._serialized_start=2481
+  _MOVETENSORRESPONSE._serialized_end=2539
+  _REPLICATETENSORREQUEST._serialized_start=2541
+  _REPLICATETENSORREQUEST._serialized_end=2620
+  _REPLICATETENSORRESPONSE._serialized_start=2622
+  _REPLICATETENSORRESPONSE._serialized_end=2685
+  _LISTTENSORSREQUEST._serialized_start=2687
+  _LISTTENSORSREQUEST._serialized_end=2743
+  _LISTTENSORSRESPONSE._serialized_start=2745
+  _LISTTENSORSRESPONSE._serialized_end=2830
+  _DELETETENSORREQUEST._serialized_start=2832
+  _DELETETENSORREQUEST._serialized_end=2894
+  _DELETETENSORRESPONSE._serialized_start=2896
+  _DELETETENSORRESPONSE._serialized_end=2918
+  _CHOOSEDEVICEREQUEST._serialized_start=2920
+  _CHOOSEDEVICEREQUEST._serialized_end=2981
+  _CHOOSEDEVICERESPONSE._serialized_start=2983
+  _CHOOSEDEVICERESPONSE._serialized_end=3021
+  _HOLDLEASEREQUEST._serialized_start=3023
+  _HOLDLEASEREQUEST._serialized_end=3072
+  _HOLDLEASERESPONSE._serialized_start=3074
+  _HOLDLEASERESPONSE._serialized_end=3093
+  _RELEASELEASEREQUEST._serialized_start=3095
+  _RELEASELEASEREQUEST._serialized_end=3131
+  _RELEASELEASERESPONSE._serialized_start=3133
+  _RELEASELEASERESPONSE._serialized_end=3155
 # @@protoc_insertion_point(module_scope)

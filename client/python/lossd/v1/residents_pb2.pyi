@@ -421,6 +421,183 @@ class CreateTensorResponse(_message.Message):
 Global___CreateTensorResponse: _TypeAlias = CreateTensorResponse  # noqa: Y015
 
 @_typing.final
+class CopyTensorRequest(_message.Message):
+    """Makes a resident of another's values, in the same layout. Replicas give one copy."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    NAMING_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    """If set, that tensor of its optimizer state is copied."""
+    dtype: _tensor_pb2.DType.ValueType
+    """If set, the values are rounded to it. Both types must be float32, bfloat16 or float16."""
+    @_builtins.property
+    def source(self) -> Global___ResidentRef: ...
+    @_builtins.property
+    def naming(self) -> Global___Naming: ...
+    def __init__(
+        self,
+        *,
+        source: Global___ResidentRef | None = ...,
+        state: _builtins.str = ...,
+        dtype: _tensor_pb2.DType.ValueType = ...,
+        naming: Global___Naming | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "naming", b"naming", "source", b"source", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopyTensorRequest: _TypeAlias = CopyTensorRequest  # noqa: Y015
+
+@_typing.final
+class CopyTensorResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resident(self) -> Global___Resident: ...
+    def __init__(
+        self,
+        *,
+        resident: Global___Resident | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopyTensorResponse: _TypeAlias = CopyTensorResponse  # noqa: Y015
+
+@_typing.final
+class CastTensorRequest(_message.Message):
+    """Changes a resident's type, among float32, bfloat16 and float16. It keeps its group, gradients and
+    optimizer state, but for a master copy that float32 does not need.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    dtype: _tensor_pb2.DType.ValueType
+    @_builtins.property
+    def resident(self) -> Global___ResidentRef: ...
+    def __init__(
+        self,
+        *,
+        resident: Global___ResidentRef | None = ...,
+        dtype: _tensor_pb2.DType.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "resident", b"resident"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CastTensorRequest: _TypeAlias = CastTensorRequest  # noqa: Y015
+
+@_typing.final
+class CastTensorResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resident(self) -> Global___Resident: ...
+    def __init__(
+        self,
+        *,
+        resident: Global___Resident | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CastTensorResponse: _TypeAlias = CastTensorResponse  # noqa: Y015
+
+@_typing.final
+class Rows(_message.Message):
+    """The rows [start, stop). Each element of a vector is a row."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    stop: _builtins.int
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        stop: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rows: _TypeAlias = Rows  # noqa: Y015
+
+@_typing.final
+class WriteRowsRequest(_message.Message):
+    """Overwrites some rows in place, so that the time and memory follow those rows alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def target(self) -> Global___Overwrite: ...
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rows]: ...
+    @_builtins.property
+    def source(self) -> Global___ResidentRef:
+        """Another resident, of the same type. It has the new rows, end to end."""
+
+    def __init__(
+        self,
+        *,
+        target: Global___Overwrite | None = ...,
+        rows: _abc.Iterable[Global___Rows] | None = ...,
+        source: Global___ResidentRef | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "target", b"target"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteRowsRequest: _TypeAlias = WriteRowsRequest  # noqa: Y015
+
+@_typing.final
+class WriteRowsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resident(self) -> Global___Resident: ...
+    def __init__(
+        self,
+        *,
+        resident: Global___Resident | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteRowsResponse: _TypeAlias = WriteRowsResponse  # noqa: Y015
+
+@_typing.final
 class GetTensorRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -478,19 +655,25 @@ class ReadTensorRequest(_message.Message):
 
     RESIDENT_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """If set, that tensor of its optimizer state is sent, and the header has its type and shape."""
     @_builtins.property
     def resident(self) -> Global___ResidentRef: ...
+    @_builtins.property
+    def rows(self) -> Global___Rows:
+        """If set, only these are sent, and the header has their shape."""
+
     def __init__(
         self,
         *,
         resident: Global___ResidentRef | None = ...,
         state: _builtins.str = ...,
+        rows: Global___Rows | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident", "rows", b"rows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident", "rows", b"rows", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

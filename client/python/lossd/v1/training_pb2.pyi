@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from lossd.v1 import residents_pb2 as _residents_pb2
 from lossd.v1 import tensor_pb2 as _tensor_pb2
 import builtins as _builtins
@@ -21,6 +22,28 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Rest:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RestEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Rest.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    REST_UNSPECIFIED: _Rest.ValueType  # 0
+    REST_AS_ZEROS: _Rest.ValueType  # 1
+    """It counts in the mean, with a gradient of zero."""
+    REST_UNCOUNTED: _Rest.ValueType  # 2
+    """The mean is over the other ranks."""
+
+class Rest(_Rest, metaclass=_RestEnumTypeWrapper):
+    """A rank that has run out of batches. Until it joins again, no barrier or step waits for it."""
+
+REST_UNSPECIFIED: Rest.ValueType  # 0
+REST_AS_ZEROS: Rest.ValueType  # 1
+"""It counts in the mean, with a gradient of zero."""
+REST_UNCOUNTED: Rest.ValueType  # 2
+"""The mean is over the other ranks."""
+Global___Rest: _TypeAlias = Rest  # noqa: Y015
 
 @_typing.final
 class Ticket(_message.Message):
@@ -72,8 +95,11 @@ class JoinGroupRequest(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    KEEP_GRADIENTS_FIELD_NUMBER: _builtins.int
+    TAKE_FIELD_NUMBER: _builtins.int
+    REST_FIELD_NUMBER: _builtins.int
     optimizer: _builtins.str
-    """"sgd", "adagrad", "rowwise_adagrad" or "adamw"."""
+    """"sgd", "adagrad", "rowwise_adagrad", "adam", "adamw" or "sparse_adam"."""
     rank: _builtins.int
     ranks: _builtins.int
     """With another number than the group had, its other ranks must join again."""
@@ -81,6 +107,14 @@ class JoinGroupRequest(_message.Message):
     """The client's. The rank's gradient ends with it, and while it is held, no other client's restore
     replaces the parameters unless that is forced.
     """
+    keep_gradients: _builtins.bool
+    """Keeps the rank's gradients, unless they are another client's."""
+    take: _builtins.bool
+    """Moves parameters here from other groups, rather than refuse them. The group is then that of the
+    first parameter which has this optimizer. Their gradients come along if the groups have as many
+    ranks, and their state if they have the same optimizer.
+    """
+    rest: Global___Rest.ValueType
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[_residents_pb2.ResidentRef]: ...
     def __init__(
@@ -91,10 +125,13 @@ class JoinGroupRequest(_message.Message):
         rank: _builtins.int = ...,
         ranks: _builtins.int = ...,
         lease: _builtins.str = ...,
+        keep_gradients: _builtins.bool = ...,
+        take: _builtins.bool = ...,
+        rest: Global___Rest.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "optimizer", b"optimizer", "parameters", b"parameters", "rank", b"rank", "ranks", b"ranks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_gradients", b"keep_gradients", "lease", b"lease", "optimizer", b"optimizer", "parameters", b"parameters", "rank", b"rank", "ranks", b"ranks", "rest", b"rest", "take", b"take"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -107,20 +144,24 @@ class JoinGroupResponse(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    RECORDED_STEPS_FIELD_NUMBER: _builtins.int
     group: _builtins.str
     steps: _builtins.int
     epoch: _builtins.int
-    """New at each join, which drops the rank's gradient and ends its earlier epoch."""
+    """New at each join, which ends the rank's earlier epoch."""
+    recorded_steps: _builtins.int
+    """What a checkpoint records as `steps`. It differs only after LoadOptimizerState has set it."""
     def __init__(
         self,
         *,
         group: _builtins.str = ...,
         steps: _builtins.int = ...,
         epoch: _builtins.int = ...,
+        recorded_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "group", b"group", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "group", b"group", "recorded_steps", b"recorded_steps", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -207,6 +248,121 @@ class ZeroGradResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ZeroGradResponse: _TypeAlias = ZeroGradResponse  # noqa: Y015
+
+@_typing.final
+class ScaleGradRequest(_message.Message):
+    """Multiplies the rank's gradients, so that more can be added to them. Before a step, its option
+    `scale` costs less.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FactorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    FACTORS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ticket(self) -> Global___Ticket: ...
+    @_builtins.property
+    def factors(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By the names of residents."""
+
+    def __init__(
+        self,
+        *,
+        ticket: Global___Ticket | None = ...,
+        factors: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["factors", b"factors", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScaleGradRequest: _TypeAlias = ScaleGradRequest  # noqa: Y015
+
+@_typing.final
+class ScaleGradResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScaleGradResponse: _TypeAlias = ScaleGradResponse  # noqa: Y015
+
+@_typing.final
+class CopyGradRequest(_message.Message):
+    """Makes a float32 resident of the rank's gradient so far, with zeros for the rows that it lacks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    PARAMETER_FIELD_NUMBER: _builtins.int
+    NAMING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ticket(self) -> Global___Ticket: ...
+    @_builtins.property
+    def parameter(self) -> _residents_pb2.ResidentRef: ...
+    @_builtins.property
+    def naming(self) -> _residents_pb2.Naming: ...
+    def __init__(
+        self,
+        *,
+        ticket: Global___Ticket | None = ...,
+        parameter: _residents_pb2.ResidentRef | None = ...,
+        naming: _residents_pb2.Naming | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "parameter", b"parameter", "ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["naming", b"naming", "parameter", b"parameter", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopyGradRequest: _TypeAlias = CopyGradRequest  # noqa: Y015
+
+@_typing.final
+class CopyGradResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resident(self) -> _residents_pb2.Resident: ...
+    def __init__(
+        self,
+        *,
+        resident: _residents_pb2.Resident | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopyGradResponse: _TypeAlias = CopyGradResponse  # noqa: Y015
 
 @_typing.final
 class BarrierRequest(_message.Message):
@@ -302,16 +458,24 @@ class Hyperparameters(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     OPTIONS_FIELD_NUMBER: _builtins.int
+    DENSE_FIELD_NUMBER: _builtins.int
+    ZEROS_IF_NONE_FIELD_NUMBER: _builtins.int
+    dense: _builtins.bool
+    """Rows that have no gradient are updated too, by zeros. One rank's word is enough for either flag."""
+    zeros_if_none: _builtins.bool
+    """With no gradient from any rank, it is stepped by zeros, rather than skipped."""
     @_builtins.property
     def options(self) -> _containers.MessageMap[_builtins.str, _tensor_pb2.Value]: ...
     def __init__(
         self,
         *,
         options: _abc.Mapping[_builtins.str, _tensor_pb2.Value] | None = ...,
+        dense: _builtins.bool = ...,
+        zeros_if_none: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dense", b"dense", "options", b"options", "zeros_if_none", b"zeros_if_none"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -369,8 +533,11 @@ class StepRequest(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     OVERRIDES_FIELD_NUMBER: _builtins.int
+    ONLY_OVERRIDES_FIELD_NUMBER: _builtins.int
     timeout_seconds: _builtins.float
     """As a barrier's."""
+    only_overrides: _builtins.bool
+    """Leaves the parameters that `overrides` lacks as they are, with their gradients."""
     @_builtins.property
     def ticket(self) -> Global___Ticket: ...
     @_builtins.property
@@ -388,78 +555,202 @@ class StepRequest(_message.Message):
         timeout_seconds: _builtins.float = ...,
         options: _abc.Mapping[_builtins.str, _tensor_pb2.Value] | None = ...,
         overrides: _abc.Mapping[_builtins.str, Global___Hyperparameters] | None = ...,
+        only_overrides: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "overrides", b"overrides", "ticket", b"ticket", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["only_overrides", b"only_overrides", "options", b"options", "overrides", b"overrides", "ticket", b"ticket", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepRequest: _TypeAlias = StepRequest  # noqa: Y015
 
 @_typing.final
-class StepResponse(_message.Message):
+class StateSummary(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STEPS_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
-    """This one included."""
+    """The updates that a parameter has had."""
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         steps: _builtins.int = ...,
+        tensors: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateSummary: _TypeAlias = StateSummary  # noqa: Y015
+
+@_typing.final
+class StepResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class UpdatedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___StateSummary: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___StateSummary | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    UPDATED_FIELD_NUMBER: _builtins.int
+    steps: _builtins.int
+    """This one included."""
+    @_builtins.property
+    def updated(self) -> _containers.MessageMap[_builtins.str, Global___StateSummary]:
+        """The optimizer state of each parameter that it updated, by name."""
+
+    def __init__(
+        self,
+        *,
+        steps: _builtins.int = ...,
+        updated: _abc.Mapping[_builtins.str, Global___StateSummary] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps", "updated", b"updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepResponse: _TypeAlias = StepResponse  # noqa: Y015
 
 @_typing.final
-class ResetOptimizerStateRequest(_message.Message):
-    """Frees a parameter's optimizer state. To load one, overwrite its tensors first, and keep them."""
-
+class NewState(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    RESIDENT_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class TensorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _residents_pb2.ResidentRef: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _residents_pb2.ResidentRef | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PARAMETER_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """The updates that it is to have had."""
     @_builtins.property
-    def resident(self) -> _residents_pb2.ResidentRef: ...
+    def parameter(self) -> _residents_pb2.ResidentRef: ...
+    @_builtins.property
+    def tensors(self) -> _containers.MessageMap[_builtins.str, _residents_pb2.ResidentRef]:
+        """Unnamed float32 residents, by the state that they become. They are used up."""
+
     @_builtins.property
     def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The tensors that stay."""
+        """The present tensors that stay."""
+
+    @_builtins.property
+    def set_aside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The present tensors that become unnamed residents. All others are freed."""
 
     def __init__(
         self,
         *,
-        resident: _residents_pb2.ResidentRef | None = ...,
+        parameter: _residents_pb2.ResidentRef | None = ...,
         steps: _builtins.int = ...,
+        tensors: _abc.Mapping[_builtins.str, _residents_pb2.ResidentRef] | None = ...,
         keep: _abc.Iterable[_builtins.str] | None = ...,
+        set_aside: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resident", b"resident"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["parameter", b"parameter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "resident", b"resident", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "parameter", b"parameter", "set_aside", b"set_aside", "steps", b"steps", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ResetOptimizerStateRequest: _TypeAlias = ResetOptimizerStateRequest  # noqa: Y015
+Global___NewState: _TypeAlias = NewState  # noqa: Y015
 
 @_typing.final
-class ResetOptimizerStateResponse(_message.Message):
+class LoadOptimizerStateRequest(_message.Message):
+    """Replaces the optimizer state of some of a group's parameters: all of it, or none."""
+
     DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    RECORDED_STEPS_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    lease: _builtins.str
+    """For what is set aside."""
+    recorded_steps: _builtins.int
+    @_builtins.property
+    def states(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewState]: ...
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        states: _abc.Iterable[Global___NewState] | None = ...,
+        lease: _builtins.str = ...,
+        recorded_steps: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["recorded", b"recorded", "recorded_steps", b"recorded_steps"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "lease", b"lease", "recorded", b"recorded", "recorded_steps", b"recorded_steps", "states", b"states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_recorded: _TypeAlias = _typing.Literal["recorded_steps"]  # noqa: Y015
+    _WhichOneofArgType_recorded: _TypeAlias = _typing.Literal["recorded", b"recorded"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_recorded) -> _WhichOneofReturnType_recorded | None: ...
+
+Global___LoadOptimizerStateRequest: _TypeAlias = LoadOptimizerStateRequest  # noqa: Y015
+
+@_typing.final
+class LoadOptimizerStateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def set_aside(self) -> _containers.RepeatedCompositeFieldContainer[_residents_pb2.Resident]:
+        """In the order of the request."""
 
     def __init__(
         self,
+        *,
+        set_aside: _abc.Iterable[_residents_pb2.Resident] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["set_aside", b"set_aside"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ResetOptimizerStateResponse: _TypeAlias = ResetOptimizerStateResponse  # noqa: Y015
+Global___LoadOptimizerStateResponse: _TypeAlias = LoadOptimizerStateResponse  # noqa: Y015
