@@ -164,6 +164,8 @@ OPTIMIZERS = {
     "adagrad": {"initial_accumulator_value": 0.1},
     "rowwise_adagrad": {},
     "adamw": {},
+    "adam": {"weight_decay": 0.1},
+    "sparse_adam": {},
 }
 
 

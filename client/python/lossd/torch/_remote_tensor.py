@@ -111,8 +111,8 @@ class RemoteTensor(Anchored):
 
     def register_hook(self, hook: object) -> Any:
         raise RuntimeError(
-            f"The gradient of {self._contents} stays on the server, where no hook can see it. Change "
-            "its .grad between backward() and step(), or hook the output of its module."
+            f"The gradient of {self._contents} stays on the server, where no hook can see it. "
+            "Change its .grad between backward() and step(), or hook the output of its module."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -295,8 +295,8 @@ class Trainee:
         for p in parameters if self.rule.needs_sparse else ():
             if p._account.gradient is not None and p._account.gradient.is_dense:
                 raise RuntimeError(
-                    f"SparseAdam does not support dense gradients, and {p._contents} has one. Build "
-                    "its table with sparse=True, or use Adam."
+                    f"SparseAdam does not support dense gradients, and {p._contents} has one. "
+                    "Build its table with sparse=True, or use Adam."
                 )
 
 
