@@ -47,11 +47,11 @@ Result<TensorMemory> InLayout(TensorMemory values, const Layout& layout, const O
   return moved;
 }
 
-Result<Resident> Replace(const Engine& engine, const Part& part, TensorMemory values) {
+Result<Resident> Replace(const Engine& engine, const Part& part, DType dtype, TensorMemory values) {
   LOSSD_ASSIGN_OR_RETURN(const StoredPtr before, engine.store().Find(part.resident));
-  // It may have moved, or changed its group, while the values were on their way.
+  // It may have moved, or changed its type or group, while the values were on their way.
   LOSSD_ASSIGN_OR_RETURN(const Operand expected, Expected(engine, part, before->info));
-  if (ByteCount(expected.dtype, expected.shape) != values.size()) {
+  if (expected.dtype != dtype || ByteCount(expected.dtype, expected.shape) != values.size()) {
     return Violation{.reason = reason::kStaleVersion,
                      .arguments = {"name"},
                      .message = Quote(before->info.name) + " has changed during the upload.",
@@ -139,21 +139,22 @@ Result<TensorMemory> PrepareOverwrite(const Engine& engine, const Part& part,
   return memory;
 }
 
-void Overwrite(const Engine& engine, Part part, TensorMemory values,
+void Overwrite(const Engine& engine, Part part, DType dtype, TensorMemory values,
                const Cancellation& cancellation, ResidentDone done) {
   const std::vector<std::string> names = {part.resident.name};
   Result<std::shared_ptr<void>> load =
       JoinQueue(*values.buffers[0]->device, engine.max_queued_calls);
   if (!load.ok()) return done(std::move(load).error());
-  auto start = [engine, cancellation, load = *std::move(load), part = std::move(part),
+  auto start = [engine, dtype, cancellation, load = *std::move(load), part = std::move(part),
                 values = std::move(values),
                 done = std::move(done)](Result<Access::Grant> grant) mutable {
     if (!grant.ok()) return done(std::move(grant).error());
     Device* const device = values.buffers[0]->device;
-    auto take_turn = [engine, load = std::move(load), part = std::move(part),
+    auto take_turn = [engine, dtype, load = std::move(load), part = std::move(part),
                       values = std::move(values), grant = *std::move(grant),
                       done = std::move(done)](const DeviceTurn& turn) mutable {
-      Result<Resident> result = turn.ok() ? Replace(engine, part, std::move(values)) : turn.error();
+      Result<Resident> result =
+          turn.ok() ? Replace(engine, part, dtype, std::move(values)) : turn.error();
       grant.reset();
       load.reset();
       done(std::move(result));

@@ -33,7 +33,7 @@ Status CheckChangeable(const Resident& resident, const std::string& deed);
 // fills the memory before Overwrite.
 Result<TensorMemory> PrepareOverwrite(const Engine& engine, const Part& part,
                                       const InlineTensor& tensor);
-void Overwrite(const Engine& engine, Part part, TensorMemory values,
+void Overwrite(const Engine& engine, Part part, DType dtype, TensorMemory values,
                const Cancellation& cancellation, ResidentDone done);
 
 }  // namespace lossd::server

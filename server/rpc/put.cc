@@ -11,8 +11,9 @@ Result<Put> Admit(const Engine& engine, const v1::PutTensorRequest& request, Fra
   if (request.has_overwrite()) {
     const Part part = Decode(request.overwrite());
     LOSSD_ASSIGN_OR_RETURN(TensorMemory memory, PrepareOverwrite(engine, part, values));
+    const DType dtype = values.dtype;
     return Put{memory, [=](const Cancellation& cancellation, ResidentDone done) mutable {
-                 Overwrite(engine, part, std::move(memory), cancellation, std::move(done));
+                 Overwrite(engine, part, dtype, std::move(memory), cancellation, std::move(done));
                }};
   }
   LOSSD_ASSIGN_OR_RETURN(NewTensor tensor, PreparePut(engine, Decode(request.naming()),

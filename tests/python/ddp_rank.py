@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+import time
 from datetime import timedelta
 
 import torch
@@ -97,8 +98,15 @@ def writes_on_every_rank(model, optim, rank):
                 optimizer.load_state_dict(saved)
 
 
+def a_late_load(model, optim, rank):
+    time.sleep(0.3 * rank)
+    model.table.load_state_dict({"weight": torch.ones(11, 4)})
+    model.table.weight.data[0].zero_()
+    DistributedDataParallel(model)
+
+
 def compare_habits(rank):
-    for habit in (one_rank_without_the_table, uneven_batches, writes_on_every_rank):
+    for habit in (one_rank_without_the_table, uneven_batches, writes_on_every_rank, a_late_load):
         for name in (None, habit.__name__):
             torch.manual_seed(0)
             ours, theirs = twin(lambda name=name: Branching(name))

@@ -259,7 +259,7 @@ def test_a_parameter_moves_with_its_state_and_gradient_but_is_never_copied(clien
 
 def test_bad_groups_and_calls_are_refused(client, table):
     with refused("INVALID_OPTION", "optimizer", says="did you mean 'adamw'"):
-        client.join_group([table], "adam")
+        client.join_group([table], "adamww")
     with refused("INVALID_OPTION", "rank"):
         client.join_group([table], "sgd", rank=2, ranks=2)
     with refused("INVALID_OPTION", "parameters"):

@@ -81,8 +81,9 @@ def test_after_an_interrupt_at_any_line_of_a_step_the_loop_goes_on_as_pytorchs(l
         assert optimizer.state[table.weight]["step"] == optimizer.steps
 
 
+@pytest.mark.parametrize("goes_on_with", ["step", "another batch"])
 def test_a_step_whose_answer_was_cut_off_is_finished_by_the_next_call_and_not_repeated(
-    client, lt, monkeypatch
+    client, lt, monkeypatch, goes_on_with
 ):
     model = torch.nn.Sequential(lt.nn.Embedding(3, 1), torch.nn.Linear(1, 1))
     optimizer, unary = lt.optim.SGD(model.parameters(), lr=1), client._transport.unary
@@ -100,9 +101,15 @@ def test_a_step_whose_answer_was_cut_off_is_finished_by_the_next_call_and_not_re
         patch.setattr(client._transport, "unary", cut_off)
         with pytest.raises(KeyboardInterrupt):
             optimizer.step()
+    if goes_on_with == "another batch":
+        optimizer.zero_grad()
+        model[0](torch.tensor([2])).backward()
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.5)  # It brings the gradient here.
+        expected[0][2] -= 0.5
+        expected[1:] = [p.detach().clone() for p in model[1].parameters()]
     optimizer.step()
     assert_near([p.detach() for p in model.parameters()], expected)
-    assert optimizer.steps == 1
+    assert optimizer.steps == (1 if goes_on_with == "step" else 2)
 
 
 WAITING = {

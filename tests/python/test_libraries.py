@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from harness import ROOT
+from harness import ROOT, memory_used
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
 
@@ -90,6 +90,16 @@ def test_transformers_adds_tokens_to_a_tied_table_and_trains_on(lt):
         losses.append(loss.item())
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
     assert lt.get_client().get("wte.weight").shape == (13, 8)
+
+
+def test_a_module_under_init_empty_weights_takes_no_memory_until_it_is_loaded(client, lt):
+    from accelerate import init_empty_weights
+
+    with init_empty_weights():
+        table = lt.nn.Embedding(6, 4)
+    assert (table.weight.is_meta, memory_used(client)) == (True, 0)
+    table.load_state_dict({"weight": torch.ones(6, 4)}, assign=True)
+    assert table.weight.resident.numpy().all()
 
 
 def test_safetensors_saves_tied_weights_once(lt, tmp_path):

@@ -296,6 +296,43 @@ def test_a_state_dict_by_reference_loads_only_onto_its_own_values(lt):
             part.load_state_dict(state)
 
 
+@pytest.mark.parametrize("change", ["cleared", "set by hand", "frozen"])
+def test_a_state_dict_by_reference_has_the_state_that_the_optimizer_shows(lt, change):
+    torch.manual_seed(0)
+    models = twin(lambda: Model("model"))
+    for model, optim in zip(models, [lt.optim, torch.optim], strict=True):
+        optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        plain(model, optimizer, range(2))
+        if change == "cleared":
+            optimizer.state.clear()
+        if change == "set by hand":
+            optimizer.state[model.bag.weight]["momentum_buffer"] = torch.ones(20, 6)
+        model.bag.requires_grad_(change != "frozen")
+        with lt.state_by_reference():
+            saved = copy.deepcopy(optimizer.state_dict())
+        optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        optimizer.load_state_dict(saved)
+        plain(model.requires_grad_(True), optimizer, range(2, 4))
+    assert_near(*(model.state_dict() for model in models))
+
+
+def test_an_optimizer_that_lists_a_weight_twice_says_so(lt):
+    table = lt.nn.Embedding(3, 2)
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = lt.optim.SGD([table.weight, table.weight])
+    table(torch.tensor([1])).sum().backward()
+    with pytest.raises(ValueError, match="List each parameter once"):
+        optimizer.step()
+
+
+def test_a_gradient_says_which_of_its_elements_are_not_finite(lt):
+    table = lt.nn.Embedding(3, 2)
+    optimizer = lt.optim.SGD(table.parameters())
+    table(torch.tensor([1])).backward(torch.tensor([[1, torch.nan]]))
+    assert table.weight.grad.isnan().nonzero().tolist() == [[1, 1]]
+    optimizer.zero_grad()
+
+
 def test_a_step_between_forward_and_backward_is_refused(lt):
     head = lt.nn.LinearCrossEntropyLoss(3, 4, bias=False)
     optimizer = lt.optim.SGD(head.parameters())

@@ -2,11 +2,13 @@
 
 import copy
 import io
+import re
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import init
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 from harness import memory_used
@@ -52,7 +54,8 @@ WRITES = [
     "torch.add(START, 1, out=w)", "torch._foreach_lerp_([w], [START * 3], 0.5)", "init.eye_(w)",
     "init.constant_(w, 0.5)", "init.zeros_(w)", "w.data = START * 2", "w.data = START[:9].half()",
     "w.data = torch.cat([w, w[:2]])", "w.index_fill_(0, IDS[0], 1)",
-    "w.copy_(copy.deepcopy(w).neg_())",
+    "w.copy_(copy.deepcopy(w).neg_())", "w[1:9:2].zero_()", "init.ones_(w.data[::1000])",
+    "w.set_(START * 2)", "w.t_().t_()", "w.data = START[:3].clone(); w.t_()",
     "old = w.data; w.data = START * 2; w.data = old", "row = w[2]; w.mul_(2); row.add_(1)",
     "saved = m.state_dict(); w.mul_(2); saved['weight'][1:].sub_(1)",
     "saved = m.state_dict(); m.half(); m.float(); m.load_state_dict(saved)",
@@ -71,7 +74,7 @@ def test_reading_gives_what_a_plain_weight_gives(tables):
 def test_writing_does_what_it_does_to_a_plain_weight(tables, mode):
     for code in WRITES:
         ours, theirs = copy.deepcopy(tables)
-        with torch.no_grad() if ".data =" in code or "half" in code else mode():
+        with torch.no_grad() if re.search(r"data =|half|et_|\.t_", code) else mode():
             for table in (ours, theirs):
                 exec(code, globals() | {"m": table, "w": table.weight})
         assert_close(ours.weight.pull(), theirs.weight.data, rtol=0, atol=0, msg=code)
@@ -82,6 +85,48 @@ def test_a_write_through_a_view_that_autograd_made_counts(tables):
         table.weight[3].data.zero_()
         table.weight.T.detach()[1] = 2
     assert tables[0].weight.pull().equal(tables[1].weight)
+
+
+@pytest.mark.parametrize(
+    ("code", "says"),
+    [
+        ("w.data.t_()", "to the parameter itself"),
+        ("torch._foreach_mul_([w.data[:4], w.data[2:]], 2)", "one view at a time"),
+    ],
+)
+def test_a_write_that_would_be_lost_is_refused(tables, code, says):
+    with pytest.raises(RuntimeError, match=says):
+        exec(code, globals() | {"w": tables[0].weight})
+    assert tables[0].weight.pull().equal(START)
+
+
+@pytest.mark.parametrize("how", ["by data", "by assignment"])
+def test_weights_that_pytorch_would_give_one_storage_are_not_trained_apart(lt, how):
+    pair = torch.nn.ModuleList([lt.nn.Embedding(4, 3), lt.nn.Embedding(4, 3)])
+    if how == "by data":
+        pair[1].weight.data = pair[0].weight.data
+    else:
+        pair.load_state_dict(dict.fromkeys(pair.state_dict(), START[:4].clone()), assign=True)
+    optimizer = lt.optim.SGD(pair.parameters())
+    pair[0](torch.tensor([1])).sum().backward()
+    with pytest.raises(RuntimeError, match="Tie them"):
+        optimizer.step()
+    pair[1].weight.data = pair[0].weight.data.clone()
+    optimizer.step()
+
+
+def test_a_parametrization_can_be_trained_and_merged(lt, tables):
+    class Doubled(torch.nn.Module):
+        def forward(self, weight):
+            return 2 * weight
+
+    for table, optim in zip(tables, [lt.optim, torch.optim], strict=True):
+        parametrize.register_parametrization(table, "weight", Doubled())
+        optimizer = optim.SGD(table.parameters(), lr=1)
+        table(IDS[0]).sum().backward()
+        optimizer.step()
+        parametrize.remove_parametrizations(table, "weight")
+    assert_close(tables[0].weight.pull(), tables[1].weight.data)
 
 
 def test_a_bad_row_is_named_as_pytorch_names_it(tables):

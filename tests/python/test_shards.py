@@ -215,7 +215,11 @@ def train_large(server, first, last):
             losses.append(loss.item())
         client.checkpoints.save()
         lt.set_client(None)
-        return losses, [state_of(p.resident) for p in parameters], head.weight.resident.devices
+        return (
+            losses,
+            [state_of(p.resident) for p in parameters],
+            head.linear.weight.resident.devices,
+        )
 
 
 def test_weights_larger_than_a_device_train_and_resume_on_any_number(tmp_path):

@@ -33,7 +33,7 @@ def train(model, optimizer, batches):
 def hold_to_pytorch(lt, build, batches, name):
     torch.manual_seed(0)
     ours, theirs = twin(build)
-    start = ours.state_dict()["head.weight"]
+    start = ours.head.linear.weight.pull()
     assert_near(
         *(
             train(model, getattr(optim, name)(model.parameters(), **OPTIMIZERS[name]), batches)
@@ -41,7 +41,7 @@ def hold_to_pytorch(lt, build, batches, name):
         )
     )
     assert_near(ours.state_dict(), theirs.state_dict())
-    assert (ours.head.weight.pull() - start).abs().max() > 0.01
+    assert (ours.head.linear.weight.pull() - start).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

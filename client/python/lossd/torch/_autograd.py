@@ -23,7 +23,7 @@ from lossd.torch._mirror import StandIn
 from lossd.torch._passes import ledger_of, meet_after_backward
 from lossd.torch._private import will_accumulate
 from lossd.torch._state import get_client
-from lossd.torch._tensors import eagerly, results_on, to_torch
+from lossd.torch._tensors import anchor, eagerly, results_on, to_torch
 
 Argument: TypeAlias = torch.Tensor | Resident | Placed[torch.Tensor | Resident]
 
@@ -149,7 +149,7 @@ class _RemoteCalls(torch.autograd.Function):
             results = {slot: guard.apply(grad, *sources) for slot, grad in results.items()}
         # DDP waits for a gradient of every parameter.
         for slot, parameter in trained.items():
-            results[slot] = torch.zeros(1, dtype=torch.float32, device=parameter.device)
+            results[slot] = anchor(parameter.device).zero_()
         return None, *(results.get(slot) for slot in [*plan.local, *plan.trained])
 
 

@@ -9,6 +9,7 @@ import torch
 from lossd.torch._ledger import Account, Gradient, Stage
 from lossd.torch._mirror import StandIn, run_locally
 from lossd.torch._private import make_subclass, unguarded
+from lossd.torch._state import may_pull
 from lossd.torch._tensors import (
     CONVERSIONS,
     anchor,
@@ -22,6 +23,7 @@ _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 _CHECKS = {"isfinite", "isinf", "isnan"}
 _SCALINGS = {"mul_", "div_", "__imul__", "__idiv__", "__itruediv__"}
 _SCALINGS |= {"_foreach_mul_", "_foreach_div_"}
+_OVERWRITES = {"fill_", "copy_", ".data="}
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 
 
@@ -70,6 +72,14 @@ class RemoteGradient(StandIn):
         if isinstance(first, cls):
             if name in (".data", "detach"):
                 return first
+            if (
+                name in _OVERWRITES
+                and first._gradient.stage is Stage.GONE
+                and not any(each is first for each in rest)
+            ):
+                first._account.zero(first._gradient)
+            if name in _CHECKS and (checked := first._checked(func)) is not None:
+                return checked
             if name == ".data=":
                 if rest[0] is not first:
                     first._gradient.local = first._as_local().new_empty(first.shape).copy_(rest[0])
@@ -88,7 +98,7 @@ class RemoteGradient(StandIn):
                 else:
                     tensor.zero_()
             return None if is_list else first
-        is_reading = name in _CHECKS or (name in _NORMS and _is_two_norm(rest, kwargs))
+        is_reading = name in _CHECKS or (name in _NORMS and _is_two_norm(name, first, rest, kwargs))
         is_scaling = name == _UNSCALING or (
             name in _SCALINGS and _are_numbers(*rest, *kwargs.values())
         )
@@ -101,6 +111,15 @@ class RemoteGradient(StandIn):
             if is_scaling and isinstance(tensor, cls):
                 tensor._take_scale(scaled)
         return result if is_reading or is_list else first
+
+    def _checked(self, check: Any) -> Any:
+        """Such as isnan, for each element. None if only the norm can be checked."""
+        if not may_pull(4 * self.numel()):
+            return None
+        brief = self._in_brief(with_norm=True, with_scale=False)
+        if self._gradient.local is not None or brief.isfinite().all():
+            return check(brief).expand(self.shape)
+        return check(self._as_local()) if self._account.values.writers.count == 1 else None
 
     def _in_brief(self, with_norm: bool, with_scale: bool) -> torch.Tensor:
         gradient = self._gradient
@@ -115,10 +134,11 @@ class RemoteGradient(StandIn):
             self._gradient.scale = brief[-1].item()
 
 
-def _is_two_norm(rest: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+def _is_two_norm(name: str, tensor: Any, rest: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     order = rest[0] if rest else keywords.get("ord", keywords.get("p"))
     is_of_all = len(rest) <= 1 and keywords.get("dim") is None and not keywords.get("keepdim")
-    return order in (None, 2, "fro") and is_of_all
+    is_spectral = name == "linalg_norm" and order == 2 and tensor is not None and tensor.dim() == 2
+    return order in (None, 2, "fro") and is_of_all and not is_spectral
 
 
 def _are_numbers(*values: Any) -> bool:

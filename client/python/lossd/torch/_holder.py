@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,12 @@ from lossd.torch._private import ExtensibleModule, own_parameters
 from lossd.torch._rebinding import copy_into
 from lossd.torch._references import check_reference, is_reference, reference_to, saves_references
 from lossd.torch._remote_tensor import RemoteTensor
+from lossd.torch._values import Values
+
+# By a storage and an offset in it, the weight that was assigned what lies there.
+_takers: weakref.WeakKeyDictionary[object, weakref.WeakValueDictionary[int, Values]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class HoldsRemoteParameters(ExtensibleModule):
@@ -56,6 +63,8 @@ class HoldsRemoteParameters(ExtensibleModule):
                 if assign:
                     p._convert_in_place(saved[key])
                 _load(p, saved[key])
+                if assign:
+                    _note_source(p._contents, saved[key])
         return set(remote)
 
 
@@ -67,4 +76,12 @@ def _load(p: RemoteTensor, saved: torch.Tensor) -> None:
     resident = p.resident
     is_fixed = resident.read_only or (len(resident.devices) > 1 and not resident.shards)
     if not (is_fixed and torch.equal(p.pull(), saved.to("cpu", p.dtype))):
-        p.push(saved)
+        p._contents.load(saved)
+
+
+def _note_source(values: Values, saved: torch.Tensor) -> None:
+    """In PyTorch, parameters that were assigned one tensor go on sharing it."""
+    if isinstance(saved, Anchored) or saved.numel() == 0:
+        return
+    takers = _takers.setdefault(saved.untyped_storage(), weakref.WeakValueDictionary())
+    values.note_alias(takers.setdefault(int(saved.storage_offset()), values))

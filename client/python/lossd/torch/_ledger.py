@@ -23,6 +23,7 @@ from lossd._calls import Call, Result
 from lossd._errors import Error
 from lossd._group import Group, Update
 from lossd._resident import Resident, reference
+from lossd.torch._private import writes_to
 from lossd.torch._ranks import Ranks
 from lossd.torch._state import check_pull
 from lossd.torch._tensors import to_torch
@@ -61,6 +62,11 @@ class Gradient:
     local: torch.Tensor | None = None
     is_own: bool = False  # `local` is itself the `.grad`.
     loss: str = ""  # Why it is gone.
+    making: object = field(default_factory=object)  # Another, once it is zeroed or added to here.
+
+    def mark(self) -> object:
+        """Stays equal while only a step touches it."""
+        return self.making, None if self.local is None else writes_to(self.local)
 
     def lose(self, why: str) -> None:
         self.stage, self.loss = Stage.GONE, why
@@ -77,6 +83,7 @@ class Account:
     updates: int = 0
     slots: dict[str, Callable[[], Values | None]] = field(default_factory=dict)
     has_own_state: bool = False  # That state is of this process's making.
+    is_state_replaced: bool = False  # Since the last step, or state_dict by reference.
 
     @property
     def name(self) -> str:
@@ -159,6 +166,7 @@ class Account:
             self.set_gradient(Gradient(Stage.LOCAL, is_dense, local=term.clone(), is_own=True))
             return
         gradient.is_dense |= not term.is_sparse
+        gradient.making = object()
         if gradient.local.is_sparse:
             gradient.local = term + gradient.local
         else:
@@ -424,7 +432,7 @@ class Ledger:
             self._drop(account.name, _USED_UP)
             if account.name in updated:
                 with account.values.changing():
-                    account.has_own_state = True
+                    account.has_own_state, account.is_state_replaced = True, False
         finish(updated)
         self._open_step = None
 

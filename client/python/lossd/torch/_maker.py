@@ -53,7 +53,7 @@ class Maker:
 
     def __post_init__(self) -> None:
         named = device_name(self.device)
-        self.is_meta = named == "meta" or torch.empty(0).is_meta
+        self.is_meta = named == "meta" or _are_new_parameters_meta()
         if named == "meta":
             self.device = None
         if self.sharded and device_name(self.device):
@@ -214,6 +214,13 @@ def sizes_of(name: str, matrix: Weights) -> tuple[int, int]:
         message = f"'{name}' {what}, but must be a matrix."
         raise local_error("SHAPE_MISMATCH", [name], message, "pass a 2-D tensor or resident.")
     return shape[0], shape[1]
+
+
+def _are_new_parameters_meta() -> bool:
+    """As under torch.device("meta"), and under accelerate's init_empty_weights()."""
+    probe = torch.nn.Module()
+    probe.register_parameter("weight", torch.nn.Parameter(torch.empty(0)))
+    return probe.get_parameter("weight").is_meta
 
 
 def _weight_of(module: Any) -> Resident:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from typing import Any, TypeVar
 
@@ -57,7 +58,6 @@ class Download:
             self._changes = changes
 
     def write_back(self) -> None:
-        self._changes = -1  # If it fails, the copy is not the values.
         if self.rows is None and not self.is_of_state_dict:
             self.values.check_not_resumed()
         self.values.write(self.tensor, None if self.rows is None else [self.rows])
@@ -144,9 +144,7 @@ def run_locally(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
             for mirror, count in zip(mirrors, before, strict=True)
             if writes_to(mirror) != count or name_of(func) in _UNCOUNTED_WRITES
         }
-        for key, download in downloads.items():
-            if key in written:
-                download.write_back()
+        _write_back([download for key, download in downloads.items() if key in written])
 
         def restore(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) in originals:
@@ -159,6 +157,22 @@ def run_locally(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         if mirrors and name_of(func) in ("numpy", "__array__"):
             result.flags.writeable = False  # A write to it could not be noticed.
         return map_tensors(restore, result)
+
+
+def _write_back(downloads: list[Download]) -> None:
+    spans: dict[Values, list[range]] = {}
+    for download in downloads:
+        download._changes = -1  # If it fails, the copy is not the values.
+        rows = range(sys.maxsize) if download.rows is None else download.rows
+        earlier = spans.setdefault(download.values, [])
+        if any(rows.start < other.stop and other.start < rows.stop for other in earlier):
+            raise RuntimeError(
+                f"One operation cannot write to two views of the same rows of {download.values}. "
+                "Write to one view at a time."
+            )
+        earlier.append(rows)
+    for download in downloads:
+        download.write_back()
 
 
 # Collectives fill their tensor without telling autograd.

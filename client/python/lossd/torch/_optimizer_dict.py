@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lossd._errors import local_error
 from lossd.torch._anchored import Anchored
 from lossd.torch._mirror import Download, Mirror
 from lossd.torch._references import check_reference, is_reference, reference_to, saves_references
@@ -16,14 +17,18 @@ from lossd.torch._trainee import Trainee
 
 StateDict = dict[str, Any]
 
+_WAITS = "lossd_waits"
+
 
 def save(trainee: Trainee, saved: StateDict) -> StateDict:
     """Finishes what PyTorch has made of `optimizer.state`."""
-    if saves_references():  # What the server has is then what is saved.
-        trainee.install(trainee.parameters())
     for index, p in _numbered(trainee, saved):
-        if saves_references() and _is_on_server(trainee, p):
+        # Any other state is in no checkpoint, so goes by value.
+        if saves_references() and trainee.is_installed(p):
             saved["state"][index] = reference_to(p)
+            p._account.is_state_replaced = False
+        elif saves_references() and _may_wait(trainee, p):
+            saved["state"][index] = reference_to(p) | {_WAITS: True}
         elif index in saved["state"]:
             saved["state"][index] = _mirrored(saved["state"][index])
     # Where a module's has its versions, so that the keys stay PyTorch's.
@@ -52,9 +57,11 @@ def load(trainee: Trainee, saved: StateDict, load_stock: Callable[[StateDict], N
         return whole | {"state": {i: s for i, s in whole["state"].items() if i not in numbered}}
 
     def put_back(_: object) -> None:
-        references = [p for p, state in remote.items() if is_reference(state)]
+        references = {p: remote.pop(p) for p in list(remote) if is_reference(remote[p])}
+        for p, reference in references.items():
+            check_reference(p, reference)
+            _check_not_replaced(p)
         for p in references:
-            check_reference(p, remote.pop(p))
             p._account.has_own_state = False
             trainee.greeted.discard(p._account)
         for p, state in remote.items():
@@ -65,8 +72,12 @@ def load(trainee: Trainee, saved: StateDict, load_stock: Callable[[StateDict], N
         trainee.has_history = counts[0] is not None or not references
         if trainee.has_history:
             trainee.steps = counts[1] if counts[0] is None else counts[0]
-        trainee.take([p for p in [*references, *remote] if p.requires_grad or p._account.ledger])
+        joined = {p for p, reference in references.items() if _WAITS not in reference}
+        every = [*references, *remote]
+        trainee.take([p for p in every if p.requires_grad or p._account.ledger or p in joined])
         trainee.install(remote)
+        for p in joined:  # So that a later optimizer starts afresh.
+            p._account.has_own_state = True
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_out),
@@ -86,11 +97,19 @@ def _numbered(trainee: Trainee, saved: StateDict) -> Iterator[tuple[Any, Anchore
                 yield index, parameter
 
 
-def _is_on_server(trainee: Trainee, p: Anchored) -> bool:
-    if p._account.ledger is not None:
-        return p._account.ledger is trainee.ledger
-    # A frozen one's may wait there from an earlier run.
-    return not p.resident.leased and p._account not in trainee.greeted
+def _may_wait(trainee: Trainee, p: Anchored) -> bool:
+    """A frozen weight may have an earlier run's state, which no optimizer has asked for yet."""
+    return p._account.ledger is None and not p.resident.leased and p._account not in trainee.greeted
+
+
+def _check_not_replaced(p: Anchored) -> None:
+    if p._account.is_state_replaced:
+        raise local_error(
+            "STATE_LOST",
+            [p.resident.name],
+            f"other optimizer state has been loaded for {p._contents} since this one was saved.",
+            "restore the checkpoint, build the model, and load this optimizer before the others.",
+        )
 
 
 class _StateMirror(Mirror):

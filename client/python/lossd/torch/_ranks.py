@@ -62,6 +62,28 @@ class Ranks:
         yield True
         default_store().add(f"{key}/written", 1)
 
+    @contextmanager
+    def loading(self, name: str) -> Iterator[bool]:
+        """For a load, which not all ranks need make. It gives False to those behind the first."""
+        if self.count == 1 or not self.distributed:
+            yield True
+            return
+        store, key = default_store(), f"lossd/load/{name}"
+        _writes[key] += 1
+        who = "first" if self.rank == 0 else "others"
+        store.add(f"{key}/{who} begun", 1)
+        try:
+            if self.rank == 0:
+                _wait_for(f"{key}/others ended", store.add(f"{key}/others begun", 0), name)
+            is_late = self.rank > 0 and store.add(f"{key}/first begun", 0) >= _writes[key]
+            if not is_late:
+                yield True
+        finally:
+            store.add(f"{key}/{who} ended", 1)
+        if is_late:
+            _wait_for(f"{key}/first ended", _writes[key], name)
+            yield False
+
 
 def _wait_for(key: str, count: int, name: str) -> None:
     start = time.monotonic()

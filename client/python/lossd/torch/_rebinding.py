@@ -32,12 +32,14 @@ def assign(account: Account, other: torch.Tensor) -> None:
         _check_dtype(account.values, other.dtype)
     if tuple(other.shape) != account.values.shape:
         _replace(account, other)
-        return
-    account.values.check_not_resumed()
-    if not is_state and other.dtype != account.values.dtype:
-        cast(account, other.dtype)
-    _leave_views_behind(account)
-    copy_into(account.values, other)
+    else:
+        account.values.check_not_resumed()
+        if not is_state and other.dtype != account.values.dtype:
+            cast(account, other.dtype)
+        _leave_views_behind(account)
+        copy_into(account.values, other)
+    if isinstance(other, Anchored) and not other._contents.is_spare:
+        account.values.note_alias(other._contents)
 
 
 def cast(account: Account, dtype: torch.dtype) -> None:
@@ -50,8 +52,8 @@ def cast(account: Account, dtype: torch.dtype) -> None:
         return
     _leave_views_behind(account)
     account.values.resident._cast(dtype)
-    if dtype == torch.float32:
-        account.slots.pop("master", None)
+    if dtype == torch.float32 and (master := account.slots.pop("master", lambda: None)()):
+        master.gone = f"{master} is gone, since a float32 weight needs none."
 
 
 def _can_copy_on_server(source: Values, target: Values) -> bool:

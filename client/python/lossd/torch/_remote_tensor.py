@@ -39,6 +39,9 @@ _ON_THE_SERVER = {
 }
 # What the server's random numbers and constants may reach.
 _LARGEST_FILL = 1e37
+# These change a tensor's shape or strides, and write to none of its elements.
+_RESHAPES = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"}
+_RESHAPES |= {"resize_", "resize_as_", "as_strided_"}
 
 
 class RemoteTensor(Anchored):
@@ -73,6 +76,7 @@ class RemoteTensor(Anchored):
     @data.setter
     def data(self, other: torch.Tensor) -> None:
         if not (isinstance(other, Anchored) and other._contents is self._contents):
+            self._check_is_no_view()
             with torch.no_grad():
                 _rebinding.assign(self._account, other)
         self._move_anchor(other.device)
@@ -108,6 +112,13 @@ class RemoteTensor(Anchored):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def set_(self, *args: Any, **keywords: Any) -> torch.Tensor:
+        """PyTorch's own passes no guard."""
+        self._check_untracked()
+        is_whole = len(args) == 1 and isinstance(args[0], torch.Tensor)
+        self.data = args[0] if is_whole else self.new_empty(0).set_(*args, **keywords)
+        return self
 
     def register_hook(self, hook: object) -> Any:
         raise RuntimeError(
@@ -157,11 +168,11 @@ class RemoteTensor(Anchored):
             example = torch.empty(0, dtype=self.dtype, device=self.device)
             return self._converted(func(example, *args[1:], **kwargs))
         is_write = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        if is_write and self._is_tracked() and getattr(func, "__module__", "") != "torch.nn.init":
-            raise RuntimeError(
-                "a leaf Variable that requires grad is being used in an in-place operation. Write "
-                "to it under torch.no_grad()."
-            )
+        if is_write and getattr(func, "__module__", "") != "torch.nn.init":
+            self._check_untracked()
+        if name in _RESHAPES:
+            self.data = func(self.data.clone(), *args[1:], **kwargs)
+            return self
         if not self.shape:
             return NotImplemented
         if name in FILLS:
@@ -176,6 +187,21 @@ class RemoteTensor(Anchored):
 
     def _is_tracked(self) -> bool:
         return self.requires_grad and torch.is_grad_enabled()
+
+    def _check_untracked(self) -> None:
+        if self._is_tracked():
+            raise RuntimeError(
+                "a leaf Variable that requires grad is being used in an in-place operation. Write "
+                "to it under torch.no_grad()."
+            )
+
+    def _check_is_no_view(self) -> None:
+        values = self._contents
+        if not (isinstance(self, torch.nn.Parameter) or values.state or values.is_spare):
+            raise RuntimeError(
+                f"A view of {values} cannot get other storage or strides. Do that to the "
+                "parameter itself, or to a clone() of the view."
+            )
 
     def _converted(self, example: torch.Tensor) -> Any:
         if (example.dtype, example.device) == (self.dtype, self.device):
@@ -217,6 +243,8 @@ class RemoteTensor(Anchored):
             if is_all and self._copied(new) is self:
                 return None
             return NotImplemented
+        if len(split[0]) == self.shape[0]:
+            self._contents.check_not_resumed()
         rows = self._fetch(split[0]).clone()
         rows[split[1]] = new
         self._contents.write(rows, runs_of(split[0]))

@@ -19,9 +19,11 @@ def split_index(index: Any, count: int) -> tuple[range | _wire.Array, tuple[Any,
     first, *rest = index if isinstance(index, tuple) and index else (index,)
     if isinstance(first, slice):
         rows = range(count)[first]
-        if rows.step < 0 or len(rows) == count:
+        # With those between, so that the result is a view.
+        span = range(rows[0], rows[-1] + 1) if rows else range(0)
+        if rows.step < 0 or len(span) == count:
             return None
-        return rows if rows.step == 1 else np.array(rows, np.int64), (slice(None), *rest)
+        return span, (slice(None, None, rows.step), *rest)
     if isinstance(first, int | np.integer) and not isinstance(first, bool):
         row = int(_checked(np.array(operator.index(first)), count))
         return range(row, row + 1), (0, *rest)

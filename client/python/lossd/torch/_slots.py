@@ -153,7 +153,8 @@ class _Plan:
                 )
         account.slots = {name: account.slots[name] for name in self._kept}
         account.slots |= {name: lambda: None for name in self._new}
-        account.updates, account.has_own_state = self._updates, True
+        account.updates = self._updates
+        account.has_own_state = account.is_state_replaced = True
         for source in self._sources.values():
             source._note_used_up()
         for name, values in self._moving.items():

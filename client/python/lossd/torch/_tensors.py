@@ -40,9 +40,12 @@ def eagerly(function: F) -> F:
 
 
 def anchor(device: torch.device | None) -> torch.Tensor:
-    """What a remote tensor is made of. It is NaN, so that a copy past the guards shows."""
+    """What a remote tensor is made of. It is NaN, so that a copy past the guards shows.
+
+    It has five dimensions, so that autograd refuses a weight's gradient, and does not sum it.
+    """
     with torch.inference_mode(False):
-        return torch.full((1,), torch.nan, dtype=torch.float32, device=device or "cpu")
+        return torch.full((1,) * 5, torch.nan, dtype=torch.float32, device=device or "cpu")
 
 
 def name_of(function: Any) -> str:

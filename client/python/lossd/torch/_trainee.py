@@ -54,10 +54,10 @@ class Trainee:
         self.terms = Terms(rule.name, ranks, timeout)
         self.ledger: Ledger | None = None
         self.steps = 0
-        self.has_history = (
-            False  # It has stepped or been loaded, so takes no count from the server.
-        )
-        self.is_ahead = False  # The server has taken a step that the local parameters have not.
+        # It has stepped or been loaded, so takes no count from the server.
+        self.has_history = False
+        # Marks the gradients of a step that the server has taken, and the local part has not.
+        self.ahead_with: list[object] | None = None
         # These have been offered the state that an earlier run left.
         self.greeted: weakref.WeakSet[Account] = weakref.WeakSet()
         self._optimizer = weakref.ref(optimizer)
@@ -103,31 +103,33 @@ class Trainee:
     def settle(self) -> None:
         if self.ledger is not None:
             self.ledger.settle()
+        for state in self.optimizer.state.values():
+            master = state.get(_MASTER) if isinstance(state, dict) else None
+            if isinstance(master, Anchored) and master._contents.gone:  # As after a cast.
+                del state[_MASTER]
 
     def step(self) -> None:
         self.settle()
-        chosen: dict[Anchored, Mapping[str, object]] = {}
-        is_alone = self.terms.ranks.count == 1
-        for group in filter(remote_in, self.optimizer.param_groups):
-            options = self.options_of(group)
-            for p in remote_in(group):
-                # Another rank may have a gradient for it.
-                if p._account.gradient is not None or (p.requires_grad and not is_alone):
-                    chosen[p] = options
-        stages = {p._account.gradient.stage for p in chosen if p._account.gradient is not None}
-        if self.is_ahead and Stage.HELD not in stages:
+        chosen = self._choose()
+        gradients = [p._account.gradient for p in chosen if p._account.gradient is not None]
+        marks = [gradient.mark() for gradient in gradients]
+        if marks == self.ahead_with and all(g.stage is not Stage.HELD for g in gradients):
             return
         self.enrol()
         self.take(list(chosen))
         self._check_sparse(chosen)
+        # It holds the optimizer, since it may run after the caller has let go of that.
+        finish = functools.partial(self._finish, self.optimizer, chosen, marks, self.steps + 1)
         if self.ledger is None or not self._members():
-            self._finish(self.optimizer, {}, self.steps + 1, {})
+            finish({})
             return
         self.install(chosen)
-        options_by_account = {p._account: options for p, options in chosen.items()}
-        # It holds the optimizer, since it may run after the caller has let go of that.
-        finish = functools.partial(self._finish, self.optimizer, chosen, self.steps + 1)
-        self.ledger.step(options_by_account, finish)
+        self.ledger.step({p._account: options for p, options in chosen.items()}, finish)
+
+    def is_installed(self, p: Anchored) -> bool:
+        """Whether the server has just what `optimizer.state` has for it."""
+        is_ours = self.ledger is not None and p._account.ledger is self.ledger
+        return is_ours and _slots.has_state(p._account, self._wanted(p))
 
     def install(self, parameters: Iterable[Anchored]) -> None:
         """Gives the server what `optimizer.state` has for those of them that are in its group."""
@@ -174,6 +176,8 @@ class Trainee:
         for name in ("amsgrad", "differentiable"):
             if group.get(name):
                 raise ValueError(f"Remote parameters do not support {name}=True. Leave it out.")
+        if self.rule.name == "adamw" and not group.get("decoupled_weight_decay", True):
+            raise ValueError("AdamW's weight decay is always decoupled. Use Adam for this group.")
         # As in PyTorch, a group cannot have a start of its own.
         given = group | {k: v for k, v in self.optimizer.defaults.items() if k == self.rule.initial}
         options = {name: given[name] for name in ("lr", *self.rule.options)}
@@ -181,6 +185,25 @@ class Trainee:
             options["beta1"], options["beta2"] = options.pop("betas")
         numbers = {k: v.item() if isinstance(v, torch.Tensor) else v for k, v in options.items()}
         return numbers | {"maximize": bool(group.get("maximize"))}
+
+    def _choose(self) -> dict[Anchored, Mapping[str, object]]:
+        """The parameters that a step may update, with their options."""
+        chosen: dict[Anchored, Mapping[str, object]] = {}
+        is_alone = self.terms.ranks.count == 1
+        for group in filter(remote_in, self.optimizer.param_groups):
+            options = self.options_of(group)
+            for p in remote_in(group):
+                # Another rank may have a gradient for it.
+                if p._account.gradient is None and (is_alone or not p.requires_grad):
+                    continue
+                if p in chosen:
+                    raise ValueError(
+                        f"The optimizer lists {p._contents} twice, which PyTorch would step twice. "
+                        "List each parameter once, as list(dict.fromkeys(parameters)) does."
+                    )
+                p._contents.check_has_no_alias()
+                chosen[p] = options
+        return chosen
 
     def _is_free(self, account: Account) -> bool:
         """Else it stays with its present optimizer, until this one steps."""
@@ -264,13 +287,19 @@ class Trainee:
         shape = p._contents.shape
         return shape[:1] if self.rule.is_rowwise and name != _MASTER else shape
 
-    def _finish(self, _: object, stepped: Iterable[Anchored], steps: int, updated: Updated) -> None:
+    def _finish(
+        self,
+        _: object,
+        stepped: Iterable[Anchored],
+        marks: list[object],
+        steps: int,
+        updated: Updated,
+    ) -> None:
         for p in stepped:
             if p._account.name in updated:
                 _slots.note_state(p._account, updated[p._account.name])
                 self.show(p)
-        self.steps = steps
-        self.is_ahead = self.has_history = True
+        self.steps, self.ahead_with, self.has_history = steps, marks, True
 
     def _check_distinct(self) -> None:
         names = Counter(a.name for a in {p._account for p in self.parameters() if p.requires_grad})

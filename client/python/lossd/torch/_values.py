@@ -41,6 +41,7 @@ class Values:
         self.is_resumed = False  # From another run, and not changed since.
         self.is_remade = False  # Another rank may have replaced the resident once more.
         self.gone = ""  # Why they no longer exist.
+        self._aliases: weakref.WeakSet[Values] = weakref.WeakSet()
 
     @staticmethod
     def of(resident: Resident) -> Values:
@@ -93,8 +94,11 @@ class Values:
 
     def successor(self) -> Values:
         """Takes over the resident. These must then be set aside, if anything still uses them."""
+        for alias in self._aliases:
+            alias._aliases.discard(self)
+        self._aliases.clear()
         heir = Values(self._resident)
-        vars(heir).update(vars(self))
+        vars(heir).update(vars(self), _aliases=weakref.WeakSet())
         heir.move_to(self._resident)
         return heir
 
@@ -118,6 +122,15 @@ class Values:
         """Overwrites all, whatever other ranks do."""
         with self.changing():
             self.resident._write(self.state, tensor.to(self.dtype))
+
+    def load(self, tensor: torch.Tensor) -> None:
+        """As push, but a late rank does not undo what the first has written since its own load."""
+        if self.sharers:
+            self.push(tensor)
+            return
+        with self.changing(), self.writers.loading(self._title()) as is_ours:
+            if is_ours:
+                self.push(tensor)
 
     def write(self, tensor: torch.Tensor, rows: Sequence[range] | None = None) -> None:
         """As an operation in place would. `tensor` has all the rows, or those, end to end."""
@@ -151,6 +164,20 @@ class Values:
                 piece.delete()
                 piece._note_used_up()
 
+    def note_alias(self, other: Values) -> None:
+        """Says that in PyTorch the two would be one storage."""
+        if other is not self:
+            self._aliases.add(other)
+            other._aliases.add(self)
+
+    def check_has_no_alias(self) -> None:
+        for alias in self._aliases:
+            raise RuntimeError(
+                f"In PyTorch {self} and {alias} would share their storage, which two remote "
+                "weights cannot. Tie them as in head.weight = table.weight; or, to keep them "
+                "apart, assign or load a clone()."
+            )
+
     def check_not_resumed(self) -> None:
         if self.is_resumed:
             raise RuntimeError(
@@ -169,12 +196,15 @@ class Values:
 
     @contextmanager
     def _writing(self) -> Iterator[bool]:
-        name = f"{self.resident.name!r} of the job {self.client.job!r}"
-        name = f"{self.state!r} of {name}" if self.state else name
+        name = self._title()
         was_resumed = self.is_resumed
         with self.changing(), self.writers.writing(name, are_in_step=bool(self.sharers)) as is_ours:
             yield is_ours
         self.is_resumed = was_resumed
+
+    def _title(self) -> str:
+        name = f"{self.resident.name!r} of the job {self.client.job!r}"
+        return f"{self.state!r} of {name}" if self.state else name
 
     def _create(self, shape: tuple[int, ...], init: str, seed: int = 0, **options: Any) -> Resident:
         dtype: Any = self.dtype

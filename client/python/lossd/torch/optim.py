@@ -87,7 +87,7 @@ class _Optimizer(torch.optim.Optimizer):
         vars(local).update(vars(self), param_groups=[*map(_local_part, self.param_groups)])
         # The hooks run around this method.
         without_step_hooks(super(_Optimizer, type(self)).step)(local)
-        self._trainee.is_ahead = False
+        self._trainee.ahead_with = None
         return loss
 
     def state_dict(self) -> dict[str, Any]:
