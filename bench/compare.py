@@ -12,12 +12,14 @@ import torch
 import engine
 import gpu_targets
 import growth
+import head_forms
 import heads
 import neighbours
 import precisions
 import scaling
 import shards
 import tables
+import trainer
 import wire
 from peers import REUSING_MEMORY, Peer, Peers
 from report import Report
@@ -66,12 +68,17 @@ def main() -> None:
     report = Report(args.only, has_targets=on_cpu)
     with ExitStack() as stack:
         peers = start_peers(args, stack)
-        for part in (engine, wire, heads, tables) if on_cpu else (engine, heads, tables):
+        for part in (
+            (engine, wire, heads, head_forms, tables)
+            if on_cpu
+            else (engine, heads, head_forms, tables)
+        ):
             part.run(args, peers, report)
         if not on_cpu:
             gpu_targets.run(args, peers)
     precisions.run(args, report)
     if on_cpu:
+        trainer.run(args, report)
         scaling.run(args, report)
         shards.run(args, report)
         growth.run(args, report)

@@ -69,7 +69,14 @@ def measure(workload: Workload, args: argparse.Namespace, peers: Peers) -> Race:
         theirs = {name: t.bfloat16() if t.is_floating_point() else t for name, t in tensors.items()}
     op, device = workload.op, args.torch_device
     make = functools.partial(op_step, op, workload.options, workload.wrt, theirs, device)
-    forms = forms_of(op, make, peers, device, in_bfloat16=workload.against_bfloat16)
+    forms = forms_of(
+        op,
+        make,
+        peers,
+        device,
+        in_bfloat16=workload.against_bfloat16,
+        has_options=bool(workload.options),
+    )
     if op == "embedding_bag" and peers.fbgemm is not None:
         forms.append(
             Form("FBGEMM", peers.fbgemm, functools.partial(fbgemm_forms.bags_step, tensors))

@@ -11,7 +11,7 @@ import lossd.torch as lt
 import shards
 import wire
 from engine import timed_engine
-from processes import TimerProcess, connected, listening, server_command
+from processes import TimerProcess, connected, listening, peak_bytes, server_command
 from report import Report
 from timing import HOST, Timer, speed_up, time_in_turns, timer_of
 from workloads import Workload, bags, distributions, head, labelled
@@ -95,7 +95,7 @@ def peak_memory(timer: Timer, pid: int) -> int:
     """During one more call, without what starting took."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     timer(1)
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    return peak_bytes(pid)
 
 
 def run(args: argparse.Namespace, report: Report) -> None:

@@ -152,12 +152,17 @@ KernelWorkload OverBlock(const std::string& name, Bounds bounds, HeadFormula for
                          bool deferred = false) {
   return Work(name, bounds, [=](Tensors& t, GpuBackend&, int64_t elements) -> Kernel {
     const int64_t rows = elements / kBlock;
-    const bool has_teacher = formula == HeadFormula::kKlDiv;
-    const HeadLoss loss = {.formula = formula,
-                           .rows = rows,
-                           .classes = kBlock,
-                           .targets = has_teacher ? nullptr : t.Below(kBlock, rows),
-                           .ignore_index = -100};
+    const bool has_teacher = formula == HeadFormula::kKlDiv || formula == HeadFormula::kMixture;
+    const bool needs_softmaxes = formula == HeadFormula::kMixture && step == HeadStep::kSummarize;
+    const HeadLoss loss = {
+        .formula = formula,
+        .rows = rows,
+        .classes = kBlock,
+        .targets = has_teacher ? nullptr : t.Below(kBlock, rows),
+        .teacher_share = 0.5,
+        .student_share = 0.5,
+        .softmaxes =
+            needs_softmaxes ? t.Floats(rows * SizesOf(HeadFormula::kKlDiv).normalizer) : nullptr};
     float* const student = t.Floats(elements);
     float* const teacher = has_teacher ? t.Floats(elements) : nullptr;
     const DeferredSteps steps =
@@ -165,16 +170,23 @@ KernelWorkload OverBlock(const std::string& name, Bounds bounds, HeadFormula for
     if (step == HeadStep::kSummarize) {
       return SummarizeBlock{.loss = loss,
                             .logits = {student, teacher},
-                            .summaries = t.Floats(rows * SummaryFloats(formula)),
+                            .summaries = t.Floats(rows * SizesOf(formula).summary),
                             .steps = {steps}};
     }
     t.bytes += elements * int64_t{sizeof(float)};  // The gradient replaces the logits.
     return BlockGradient{.loss = loss,
                          .logits = {student, teacher},
                          .wanted = {true},
-                         .normalizers = t.Floats(rows * NormalizerFloats(formula)),
+                         .normalizers = t.Floats(rows * SizesOf(formula).normalizer),
                          .upstream = {t.In(1)},
                          .steps = {steps}};
+  });
+}
+
+KernelWorkload Capping() {
+  return Work("A block's cap", {kOnePass}, [](Tensors& t, GpuBackend&, int64_t elements) {
+    t.bytes += elements * int64_t{sizeof(float)};  // In place.
+    return ShapeLogits{t.Floats(elements), elements / kBlock, kBlock, {}, {.cap = 30}};
   });
 }
 
@@ -358,7 +370,7 @@ std::vector<KernelWorkload> Helpers() {
            }),
       over("Copied rows, 768 wide", 768,
            [](Tensors& t, GpuBackend&, int64_t n) {
-             return CopyRows{t.In(n * 768), 768, n, 768, t.Out(n * 768), 768, t.Steps(n), -100};
+             return CopyRows{t.In(n * 768), 768, n, 768, t.Out(n * 768), 768, t.Steps(n)};
            }),
       over(
           "nll_loss", 64,
@@ -449,6 +461,15 @@ std::vector<KernelWorkload> KernelWorkloads() {
                 HeadStep::kSummarize),
       OverBlock("A block's gradient, divergence", {kOnePass, 62}, HeadFormula::kKlDiv,
                 HeadStep::kGradient),
+      OverBlock("A block's summary, log-probabilities", {kOnePass}, HeadFormula::kLogProbs,
+                HeadStep::kSummarize),
+      OverBlock("A block's gradient, log-probabilities", {kOnePass}, HeadFormula::kLogProbs,
+                HeadStep::kGradient),
+      OverBlock("A block's summary, mixture", {kOnePass}, HeadFormula::kMixture,
+                HeadStep::kSummarize),
+      OverBlock("A block's gradient, mixture", {kOnePass}, HeadFormula::kMixture,
+                HeadStep::kGradient),
+      Capping(),
       Multiplying("Product, 512 rows, 768 deep", {0, 1.7}, 512, 768),
       Multiplying("Product, 512 rows, 3,072 deep", {0, 1.9, 2}, 512, 3072),
       Multiplying("Product, 4,224 rows, 1,024 deep", {0, 1.25}, 4224, 1024),

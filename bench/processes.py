@@ -55,6 +55,10 @@ def connected(
     return stack.enter_context(lossd.connect(server.address)), server.pid
 
 
+def peak_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+
+
 class TimerProcess:
     """A Timer: a program that answers each count with a line of that many times."""
 

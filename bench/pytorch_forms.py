@@ -14,7 +14,7 @@ from peers import Peers
 from race import Form
 from workloads import Step, Tensors
 
-_PRODUCTS = {"linear", "linear_cross_entropy", "linear_kl_div"}
+_PRODUCTS = {"linear", "linear_cross_entropy", "linear_kl_div", "linear_log_probs", "linear_topk"}
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -78,12 +78,14 @@ def forms_of(
     *,
     in_bfloat16: bool = False,
     rows: int = 0,
+    has_options: bool = False,
 ) -> list[Form]:
     """Each is made by make(form=its name)."""
     names = ["eager", "compiled"]
     if op in _PRODUCTS and device.type == "cpu" and not in_bfloat16:  # That takes oneDNN anyway.
         names += ["oneDNN", "oneDNN, compiled"]
-    if op == "linear_cross_entropy" and hasattr(torch.nn, "LinearCrossEntropyOptions"):
+    can_chunk = hasattr(torch.nn, "LinearCrossEntropyOptions") and not has_options
+    if op == "linear_cross_entropy" and can_chunk:
         # In bfloat16 it also sums the chunks' losses so, and many small ones give a wrong loss.
         has_many = in_bfloat16 and rows > 512
         names += [f"chunked by {rows // parts}" for parts in (1, 2, 8)] if has_many else ["chunked"]

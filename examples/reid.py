@@ -1,6 +1,7 @@
 """A re-identification head on scikit-learn's digits, each digit standing for one identity.
 
-The backbone is local. The classifier is on the server, and is trained there.
+The backbone is local. The ArcFace classifier is sharded over the server's devices, and is trained
+there. Then each held-out image searches a gallery of the others, which is on the server too.
 
 Usage: reid.py ADDRESS
 """
@@ -17,15 +18,18 @@ import lossd.torch as lt
 
 STEPS = 300
 BATCH = 64
+IDENTITIES = 10_000  # Only ten have images. A shard holds whole blocks of 4,096.
 
 
 class ReID(torch.nn.Module):
-    def __init__(self, class_weight: Tensor) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.backbone = torch.nn.Sequential(
             torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 32)
         )
-        self.head = lt.nn.LinearCrossEntropyLoss(32, 10, bias=True, weight=class_weight)
+        self.head = lt.nn.LinearCrossEntropyLoss(
+            32, IDENTITIES, normalize=True, arc_margin=0.3, logit_scale=16, sharded=True
+        )
         self.triplet = lt.nn.BatchHardTripletLoss(margin=0.3)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -44,11 +48,6 @@ def split_digits() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     return (images[held_out:], labels[held_out:]), (images[:held_out], labels[:held_out])
 
 
-def balancing_weights(labels: Tensor) -> Tensor:
-    counts = labels.bincount().float()
-    return counts.mean() / counts
-
-
 def batches(images: Tensor, labels: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
     generator = torch.Generator().manual_seed(1)
     for _ in range(count):
@@ -61,7 +60,7 @@ def main(address: str) -> None:
     with lossd.connect(address) as client:
         lt.set_client(client)
         torch.manual_seed(0)
-        model = ReID(balancing_weights(labels))
+        model = ReID()
         optimizer = lt.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
         for step, batch in enumerate(batches(images, labels, STEPS)):
             optimizer.zero_grad()
@@ -71,8 +70,13 @@ def main(address: str) -> None:
             if step % 50 == 0:
                 print(f"step {step:3}  loss {loss.item():.4f}")
         with torch.no_grad():
-            predicted = model.head.predict(model.backbone(test_images))
+            queries = model.backbone(test_images)
+            gallery = client.put(None, model.backbone(images), sharded=True)
+        predicted = model.head.predict(queries)
+        nearest = lt.functional.linear_topk(queries, gallery, k=5, normalize=True).indices
+    hits = labels[nearest] == test_labels[:, None]
     print(f"held-out accuracy {(predicted == test_labels).float().mean():.1%}")
+    print(f"rank-1 {hits[:, 0].float().mean():.1%}  rank-5 {hits.any(1).float().mean():.1%}")
 
 
 if __name__ == "__main__":

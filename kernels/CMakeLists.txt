@@ -9,6 +9,7 @@ add_library(lossd_reference STATIC
   reference/head_loss.cc
   reference/indices.cc
   reference/kernels.cc
+  reference/logits.cc
   reference/lookup.cc
   reference/product.cc
   reference/row_loss.cc
@@ -32,6 +33,8 @@ if(LOSSD_HAS_CUDA)
     cuda/hard_sums.cc
     cuda/head_loss.cu
     cuda/indices.cu
+    cuda/kept_rows.cu
+    cuda/logits.cu
     cuda/lookup.cu
     cuda/outliers.cu
     cuda/product.cu
@@ -72,6 +75,7 @@ set(vector_sources
   cpu/generate.cc
   cpu/head_loss.cc
   cpu/kernels.cc
+  cpu/logits.cc
   cpu/lookup.cc
   cpu/product.cc
   cpu/rounding.cc

@@ -28,9 +28,7 @@ struct Rounded {
 struct RoundLines {
   Matrix in;  // [lines, depth]. One of its strides is 1.
   Rounded out;
-  bool dithers = false;              // For a gradient. Only with one slice.
-  const int64_t* targets = nullptr;  // Optional, [depth]. Where one is ignored, each line has a 0.
-  int64_t ignore_index = 0;
+  bool dithers = false;  // For a gradient. Only with one slice.
 };
 
 // An element that would take up most of its line's length. It stays out of the rounding, and is
@@ -50,7 +48,6 @@ struct TakeTargets {
   int64_t classes = 0;
   int64_t first_class = 0;
   const int64_t* targets = nullptr;
-  int64_t ignore_index = 0;
   Outlier* outliers = nullptr;  // [rows].
   int64_t* firsts = nullptr;    // [classes]: the first row that has an outlier there.
 };

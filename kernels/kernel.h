@@ -13,9 +13,10 @@ namespace lossd::kernels {
 using Kernel =
     std::variant<Fill, Generate, WidenIndices, OffsetsToBounds, ResetBounds, Scan, SortByRow,
                  TargetWeights, SumTiles, SumTree, Average, CrossEntropy, PickedLoss, RowLoss,
-                 HardestTriplets, CopyRows, SummarizeBlock, MergeBlocks, BlockGradient,
-                 ElementwiseLoss, Product, RoundLines, TakeTargets, ExactProduct, Gather, Bag,
-                 SegmentSum, DistinctRows, NumberRows, CountBelow, LookupDots, AddRows, Update>;
+                 HardestTriplets, CopyRows, SummarizeBlock, MergeBlocks, BlockGradient, ShapeLogits,
+                 BendTargets, CountKept, ListKept, KeepLargest, SortLargest, ElementwiseLoss,
+                 Product, RoundLines, TakeTargets, ExactProduct, Gather, Bag, SegmentSum,
+                 DistinctRows, NumberRows, CountBelow, LookupDots, AddRows, Update>;
 
 }  // namespace lossd::kernels
 

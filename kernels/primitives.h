@@ -207,7 +207,7 @@ struct PickedLoss {
 };
 
 // The formulas of kernels/math/row_losses.h.
-enum class RowFormula : uint8_t { kTriplet, kSquaredDistance, kSquaredLength };
+enum class RowFormula : uint8_t { kTriplet, kSquaredDistance, kSquaredLength, kUnit, kThroughUnit };
 
 enum class Norm : uint8_t { kOne, kTwo, kInfinity };
 
@@ -231,8 +231,8 @@ struct RowLoss {
   // If it is N, row r pairs row r / N of the first input with row r % N of the second.
   int64_t pairs_of = 0;
   TripletOptions triplet;
-  Upstream upstream;  // Needed for a gradient.
-  float* losses = nullptr;
+  Upstream upstream;                 // Needed for a gradient.
+  float* losses = nullptr;           // Optional.
   FloatsOut gradients[kMostInputs];  // Each is optional.
 };
 
@@ -246,7 +246,7 @@ struct HardestTriplets {
   int64_t* first_bad = nullptr;
 };
 
-// Copies rows that lie at any stride, with zeros for those whose target is ignored.
+// Copies rows that lie at any stride.
 struct CopyRows {
   FloatsIn in;
   int64_t in_stride = 0;
@@ -254,8 +254,8 @@ struct CopyRows {
   int64_t width = 0;
   FloatsOut out;
   int64_t out_stride = 0;
-  const int64_t* targets = nullptr;  // Optional.
-  int64_t ignore_index = 0;
+  const int64_t* in_rows = nullptr;   // Optional: which rows of `in` are read,
+  const int64_t* out_rows = nullptr;  // and which distinct ones of `out` they become.
 };
 
 // The formulas of kernels/math/elementwise_losses.h.

@@ -52,9 +52,12 @@ add_library(lossd_ops STATIC
   ops/exact_projection.cc
   ops/exact_tiles.cc
   ops/head.cc
+  ops/head_input.cc
+  ops/head_options.cc
   ops/head_plan.cc
   ops/huber_loss.cc
   ops/initializers.cc
+  ops/kept_rows.cc
   ops/kl_div.cc
   ops/l1_loss.cc
   ops/labels.cc
@@ -62,6 +65,8 @@ add_library(lossd_ops STATIC
   ops/linear.cc
   ops/linear_cross_entropy.cc
   ops/linear_kl_div.cc
+  ops/linear_log_probs.cc
+  ops/linear_topk.cc
   ops/lookup.cc
   ops/loss.cc
   ops/mse_loss.cc

@@ -13,6 +13,8 @@ void RunRowLoss(const RowLoss& args, Range rows);
 void RunCopyRows(const CopyRows& args, Range rows);
 void RunSummarizeBlock(const SummarizeBlock& args, Range rows);
 void RunBlockGradient(const BlockGradient& args, Range rows);
+void RunShapeLogits(const ShapeLogits& args, Range rows);
+void RunKeepLargest(const KeepLargest& args, Range rows);
 void RunElementwiseLoss(const ElementwiseLoss& args, Range tiles);
 void RunProduct(const Product& args, Range rows, Range columns, float* scratch);
 void RunRoundLines(const RoundLines& args, Range lines, float* scratch);

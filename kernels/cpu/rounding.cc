@@ -28,11 +28,6 @@ class Strip {
 
   void Round() const {
     for (int64_t line = lines_.begin; line < lines_.end; line += kLanes) {
-      if (args_.targets != nullptr) {
-        ForEachStep(line, [&](int64_t k, float* at) LOSSD_LOOP_BODY {
-          if (args_.targets[k] == args_.ignore_index) WholeVector::Store(0.0F, at);
-        });
-      }
       for (int slice = 0; slice < args_.out.slices; ++slice) RoundSlice(line, slice);
     }
   }

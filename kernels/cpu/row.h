@@ -82,15 +82,6 @@ class Row {
     });
   }
 
-  void Clear() const {
-    for (const FloatsOut& out : operands_.gradients) {
-      if (out.data == nullptr) continue;
-      ForEachTile(operands_.width, [&](int64_t first, int64_t count) {
-        WriteTile(out, {operands_.start + first, count}, [](int64_t, auto) { return 0.0F; });
-      });
-    }
-  }
-
  private:
   LOSSD_INLINE void Read(int64_t first, int64_t count) {
     first_ = static_cast<uint32_t>(first);

@@ -20,12 +20,14 @@ void MeasureNarrowRows(const RowLoss& args, Range rows) {
 }  // namespace
 
 void RunRowLoss(const RowLoss& args, Range rows) {
-  if (args.formula == RowFormula::kSquaredLength && args.pairs_of == 0 && args.width <= kSumLanes)
+  if (args.formula == RowFormula::kSquaredLength && args.pairs_of == 0 && args.width <= kSumLanes &&
+      args.losses != nullptr)
     return MeasureNarrowRows(args, rows);
   WithFormula(args.formula, [&]<class Formula>(Formula /*formula*/) {
     for (int64_t index = rows.begin; index < rows.end; ++index) {
       Row<Formula::kInputs> row(OperandsOf(args, index));
-      args.losses[index] = EvaluateRow<Formula>(args, index, row);
+      const float loss = EvaluateRow<Formula>(args, index, row);
+      if (args.losses != nullptr) args.losses[index] = loss;
     }
   });
 }

@@ -110,8 +110,6 @@ struct PlainCrossEntropy : HeadCrossEntropy<false> {
     }
     BlockRows::Combine(picked, Larger());
     Summary summary = {.maximum = maximum, .best = 0.0F - picked[0], .target_logit = picked[1]};
-    if (!Counts(loss, index)) return summary;
-
     float exp_sum[] = {SumOfExps(tile, logits, BaseOf(maximum))};
     BlockRows::Combine(exp_sum, Plus());
     summary.exp_sum = Canonical(exp_sum[0]);
@@ -120,14 +118,14 @@ struct PlainCrossEntropy : HeadCrossEntropy<false> {
 
   template <class Row>
   static LOSSD_DEVICE void Gradient(const HeadLoss& loss, int64_t block, int64_t index,
-                                    Normalizer normalizer, float upstream, Row& row) {
+                                    Normalizer normalizer, RowValues arriving, Row& row) {
+    const float upstream = arriving[0];
     const Tile<> tile = row.tile();
     auto& values = row.logits();
     const int target = TargetFrom(loss.targets[index], block * kBlock + Row::First());
     tile.FillAbsent(values, -kInfinity);
     const float maximum = MaximumOfWarps(LargestOf(tile, values));
-    const float scale = BlockFactor(maximum, normalizer.maximum) *
-                        SoftmaxScale(upstream, normalizer.mass, normalizer.exp_sum);
+    const float scale = ScaleOfBlock(loss, maximum, normalizer, upstream);
     TakeExps(tile, values, BaseOf(maximum));
     TakeOneMassGradients(tile, values, target, normalizer.mass, scale, upstream);
     tile.Store(row.gradient(), values);
@@ -194,12 +192,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <class Args>
 cudaError_t LaunchOnBlock(const Args& args, const LaunchContext& context) {
   void (*kernel)(Args) = nullptr;
-  WithFormula(args.loss, [&]<class Formula>(Formula /*formula*/) {
+  WithFormula(args, [&]<class Formula>(Formula /*formula*/) {
     if constexpr (std::is_same_v<Formula, HeadKlDiv>) {
       kernel = RunBlockRows<Args, Divergence>;
-    } else {
+    } else if constexpr (std::is_same_v<Formula, HeadCrossEntropy<false>>) {
       kernel = HasOneMass(args.loss) ? RunBlockRows<Args, PlainCrossEntropy>
                                      : RunBlockRows<Args, Formula>;
+    } else {
+      kernel = RunBlockRows<Args, Formula>;
     }
   });
   const dim3 threads = BlockRows::Layout(BlockWidth(args.loss, args.block)).threads;

@@ -61,12 +61,6 @@ class Lines {
     } else {
       ReadAcross();
     }
-    if (args.targets == nullptr) return;
-    ForEachOfLine([&](int q, int c) {
-      const int k = Position(q) + c;
-      const bool is_ignored = k < depth_ && args.targets[k] == args.ignore_index;
-      Each<Share::kLines>([&](int line) { At(line, q, c) = is_ignored ? 0.0F : At(line, q, c); });
-    });
   }
 
   // Leaves what remains, if there is another slice.

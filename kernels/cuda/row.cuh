@@ -14,9 +14,8 @@ class Row {
   LOSSD_DEVICE explicit Row(const RowOperands& operands, int64_t width_per_warp = kTile)
       : operands_(operands), width_per_warp_(width_per_warp) {
     if constexpr (Shape::kKeepsRow) {
-      Shape::ForEachTile(operands.width, width_per_warp, [&](int64_t first) {
-        Read(TileFrom(first, operands.is_read ? operands.width : 0), first);
-      });
+      Shape::ForEachTile(operands.width, width_per_warp,
+                         [&](int64_t first) { Read(TileFrom(first, operands.width), first); });
     }
   }
 
@@ -65,13 +64,6 @@ class Row {
         Unrolled<kOutputs>([&](int n) { values_[n][i] = results[n]; });
       });
       Unrolled<kOutputs>([&](int n) { tile.Store(operands_.gradients[n], values_[n]); });
-    });
-  }
-
-  LOSSD_DEVICE void Clear() const {
-    Shape::ForEachTile(operands_.width, width_per_warp_, [&](int64_t first) {
-      Unrolled<kInputs>(
-          [&](int n) { TileFrom(first, operands_.width).Clear(operands_.gradients[n]); });
     });
   }
 

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(Shape::kMostThreads, 1)
        index += step) {
     Row<Shape, Formula::kInputs> row(OperandsOf(args, index), width_per_warp);
     const float loss = EvaluateRow<Formula>(args, index, row);
-    if (threadIdx.x == 0) args.losses[index] = loss;
+    if (threadIdx.x == 0 && args.losses != nullptr) args.losses[index] = loss;
   }
 }
 

@@ -17,9 +17,8 @@ __global__ void __launch_bounds__(kBlockThreads, 8) PickTriplets(const HardestTr
 __global__ void __launch_bounds__(kBlockThreads) CopyQuads(const CopyRows args) {
   QuadLoop(args.rows, args.width, [&](int64_t row, int64_t column) {
     const int64_t left = args.width - column;
-    const Fetched fetched =
-        Fetch(args.in, QuadAt(row * args.in_stride + column, IsKept(args, row) ? left : 0));
-    StoreQuad(args.out, QuadAt(row * args.out_stride + column, left), Widen(args.in.type, fetched));
+    const Fetched fetched = Fetch(args.in, QuadAt(InStart(args, row) + column, left));
+    StoreQuad(args.out, QuadAt(OutStart(args, row) + column, left), Widen(args.in.type, fetched));
   });
 }
 

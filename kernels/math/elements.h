@@ -60,8 +60,12 @@ LOSSD_INLINE void Store(FloatsOut out, int64_t i, float value) {
   }
 }
 
-LOSSD_INLINE bool IsKept(const CopyRows& args, int64_t row) {
-  return args.targets == nullptr || args.targets[row] != args.ignore_index;
+LOSSD_INLINE int64_t InStart(const CopyRows& args, int64_t row) {
+  return (args.in_rows != nullptr ? args.in_rows[row] : row) * args.in_stride;
+}
+
+LOSSD_INLINE int64_t OutStart(const CopyRows& args, int64_t row) {
+  return (args.out_rows != nullptr ? args.out_rows[row] : row) * args.out_stride;
 }
 
 LOSSD_INLINE int64_t Load(IndicesIn in, int64_t i) {

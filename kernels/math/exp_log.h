@@ -1,5 +1,5 @@
-// exp and log from correctly rounded operations alone, so that every backend gets the same bits.
-// The polynomials are minimax fits of the relative error, rounded to float32 term by term.
+// exp, log and tanh from correctly rounded operations alone, so that every backend gets the same
+// bits. The polynomials are minimax fits of the relative error, rounded to float32 term by term.
 
 #ifndef LOSSD_KERNELS_MATH_EXP_LOG_H_
 #define LOSSD_KERNELS_MATH_EXP_LOG_H_
@@ -79,6 +79,21 @@ LOSSD_INLINE V Log(V x) {
                               Select(subnormal, V(kExponentBias + 23), V(kExponentBias)));
   const V not_positive = Select(x == V(0.0F), V(-kInfinity), V(FromBits(0x7fc00000U)));
   return Select(x > V(0.0F), Select(x < V(kInfinity), value, x), not_positive);
+}
+
+// Within 2 ulp for every float.
+template <class V>
+LOSSD_INLINE V Tanh(V x) {
+  const V size = Abs(x);
+  const V square = size * size;
+  V p = -0.00570498453F;
+  p = Fma(p, square, V(0.0206390843F));
+  p = Fma(p, square, V(-0.0537397154F));
+  p = Fma(p, square, V(0.133314416F));
+  p = Fma(p, square, V(-0.333332807F));
+  const V small = Fma(p * square, size, size);
+  const V large = V(1.0F) - V(2.0F) / (Exp(size + size) + V(1.0F));
+  return FromBits(ToBits(Select(size < V(0.625F), small, large)) | (ToBits(x) & 0x80000000U));
 }
 
 }  // namespace lossd::kernels

@@ -6,11 +6,10 @@
 
 namespace lossd::kernels {
 
-// The column of a row's target, or -1 if that is ignored or in another block.
+// The column of a row's target, or -1 if that is in another block.
 LOSSD_INLINE int32_t TargetColumn(const TakeTargets& args, int64_t row) {
   const int64_t target = args.targets[row];
-  const bool is_here = target != args.ignore_index && target >= args.first_class &&
-                       target < args.first_class + args.classes;
+  const bool is_here = target >= args.first_class && target < args.first_class + args.classes;
   return is_here ? static_cast<int32_t>(target - args.first_class) : -1;
 }
 

@@ -3,7 +3,6 @@
 //   Sums(terms...)    The row sum of each term.
 //   Maxima(terms...)  The largest value of each term that is not NaN, or -inf. A zero has any sign.
 //   Write(gradients)  Stores gradients(x) for each element, after it has read that element's x.
-//   Clear()           Stores zeros as the gradients, and reads nothing.
 //
 // A term takes x, the Elements at one position, in a lane type of the backend's choosing.
 
@@ -41,8 +40,7 @@ struct RowOperands {
   static constexpr int kMostInputs = RowLoss::kMostInputs;
 
   int64_t width = 0;
-  int64_t start = 0;    // In each gradient.
-  bool is_read = true;  // If not, the row may only be cleared.
+  int64_t start = 0;  // In each gradient.
   FloatsIn inputs[kMostInputs];
   int64_t input_starts[kMostInputs] = {};
   FloatsOut gradients[kMostInputs];  // Each is optional.

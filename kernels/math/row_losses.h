@@ -132,6 +132,45 @@ struct SquaredLength {
   }
 };
 
+// What torch.nn.functional.normalize divides a row by, at least.
+inline constexpr float kLeastLength = 1e-12F;
+
+// In place of a gradient, it writes the row over its length.
+struct Unit {
+  static constexpr int kInputs = 1;
+
+  template <class Row>
+  static LOSSD_INLINE float Evaluate(const RowLoss& args, Row& row, float upstream) {
+    const float length = Sqrt(SquaredLength::Evaluate(args, row, upstream));
+    const float divisor = length < kLeastLength ? kLeastLength : length;
+    row.Write([=](const auto& x) LOSSD_LOOP_BODY {
+      using V = LOSSD_LANE_OF(x);
+      return Several<V, kInputs>{x[0] / V(divisor)};
+    });
+    return length;
+  }
+};
+
+// Takes the gradient of a Unit, and the row that it was made of. It writes that row's gradient.
+struct ThroughUnit {
+  static constexpr int kInputs = 2;
+
+  template <class Row>
+  static LOSSD_INLINE float Evaluate(const RowLoss& /*args*/, Row& row, float /*upstream*/) {
+    const auto sums = row.Sums([](const auto& x) LOSSD_LOOP_BODY { return x[1] * x[1]; },
+                               [](const auto& x) LOSSD_LOOP_BODY { return x[0] * x[1]; });
+    const float length = Sqrt(sums[0]);
+    const bool is_short = length < kLeastLength;
+    const float along = is_short ? 0.0F : 0.0F - sums[1] / sums[0];
+    const float inverse = 1.0F / (is_short ? kLeastLength : length);
+    row.Write([=](const auto& x) LOSSD_LOOP_BODY {
+      using V = LOSSD_LANE_OF(x);
+      return Several<V, kInputs>{Fma(x[1], V(along), x[0]) * V(inverse)};
+    });
+    return length;
+  }
+};
+
 // Returns the loss of the row at `index`, and writes its gradients.
 template <class Formula, class Row>
 LOSSD_INLINE float EvaluateRow(const RowLoss& args, int64_t index, Row& row) {
@@ -148,6 +187,10 @@ LOSSD_INLINE void WithFormula(RowFormula formula, Visitor visit) {
       return visit(SquaredDistance{});
     case RowFormula::kSquaredLength:
       return visit(SquaredLength{});
+    case RowFormula::kUnit:
+      return visit(Unit{});
+    case RowFormula::kThroughUnit:
+      return visit(ThroughUnit{});
   }
 }
 

@@ -2,9 +2,9 @@
 // weight_decay * w in all but AdamW:
 //
 //   SGD      first = first_decay * first + first_share * g; w -= rate * first
-//   Adagrad  second += g^2;                                 w -= rate * g / (sqrt(second) +
-//   epsilon) AdamW    first += first_share * (g - first); second = second_decay * second +
-//   second_share * g^2;
+//   Adagrad  second += g^2; w -= rate * g / (sqrt(second) + epsilon)
+//   AdamW    first += first_share * (g - first)
+//            second = second_decay * second + second_share * g^2
 //            w = kept * w - rate * first / (sqrt(second) / second_correction + epsilon)
 //
 // Row-wise Adagrad has one `second` for a row, to which it adds the mean of the row's g^2.

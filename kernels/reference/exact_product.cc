@@ -57,12 +57,8 @@ float Output(const ExactProduct& args, int64_t row, int64_t column) {
 
 void reference::RunRoundLines(const RoundLines& args, Range lines, float* scratch) {
   for (int64_t line = lines.begin; line < lines.end; ++line) {
-    for (int64_t k = 0; k < args.out.depth; ++k) {
-      const bool is_ignored = args.targets != nullptr && args.targets[k] == args.ignore_index;
-      scratch[k] =
-          is_ignored ? 0.0F
-                     : Load(args.in.values, line * args.in.row_stride + k * args.in.column_stride);
-    }
+    for (int64_t k = 0; k < args.out.depth; ++k)
+      scratch[k] = Load(args.in.values, line * args.in.row_stride + k * args.in.column_stride);
     for (int slice = 0; slice < args.out.slices; ++slice) RoundSlice(args, slice, line, scratch);
   }
 }

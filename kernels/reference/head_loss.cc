@@ -7,7 +7,7 @@ namespace {
 
 template <class Args>
 void RunRows(const Args& args, Range rows) {
-  WithFormula(args.loss, [&]<class Formula>(Formula /*formula*/) {
+  WithFormula(args, [&]<class Formula>(Formula /*formula*/) {
     for (int64_t index = rows.begin; index < rows.end; ++index)
       RunRow<Formula, reference::Row<Formula::kInputs>>(args, index);
   });

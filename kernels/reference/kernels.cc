@@ -12,6 +12,8 @@ const HostKernels& ReferenceKernels() {
       .copy_rows = reference::RunCopyRows,
       .summarize_block = reference::RunSummarizeBlock,
       .block_gradient = reference::RunBlockGradient,
+      .shape_logits = reference::RunShapeLogits,
+      .keep_largest = reference::RunKeepLargest,
       .elementwise_loss = reference::RunElementwiseLoss,
       .product = reference::RunProduct,
       .round_lines = reference::RunRoundLines,

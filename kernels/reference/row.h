@@ -36,10 +36,6 @@ class Row {
       Put(i, gradients(At(i)));
   }
 
-  void Clear() const {
-    for (int64_t i = 0; i < operands_.width; ++i) Put(i, {});
-  }
-
  private:
   Elements<float, kInputs> At(int64_t i) const {
     Elements<float, kInputs> x;

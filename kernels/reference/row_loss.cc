@@ -8,7 +8,8 @@ void RunRowLoss(const RowLoss& args, Range rows) {
   WithFormula(args.formula, [&]<class Formula>(Formula /*formula*/) {
     for (int64_t index = rows.begin; index < rows.end; ++index) {
       const Row<Formula::kInputs> row(OperandsOf(args, index));
-      args.losses[index] = EvaluateRow<Formula>(args, index, row);
+      const float loss = EvaluateRow<Formula>(args, index, row);
+      if (args.losses != nullptr) args.losses[index] = loss;
     }
   });
 }

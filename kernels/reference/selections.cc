@@ -14,13 +14,26 @@ void Run(const HardestTriplets& args, Range rows) {
   }
 }
 
+void Run(const CountKept& args) {
+  for (int64_t i = 0; i < args.count; ++i) {
+    if (i % kSegment == 0) args.counts[i / kSegment] = 0;
+    if (args.targets[i] != args.ignore_index) ++args.counts[i / kSegment];
+  }
+}
+
+void Run(const ListKept& args) {
+  int64_t kept = 0;
+  for (int64_t i = 0; i < args.counted.count; ++i) {
+    if (args.counted.targets[i] == args.counted.ignore_index) continue;
+    args.targets[kept] = args.counted.targets[i];
+    args.places[kept++] = i;
+  }
+}
+
 void reference::RunCopyRows(const CopyRows& args, Range rows) {
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const bool is_kept = IsKept(args, row);
-    for (int64_t i = 0; i < args.width; ++i) {
-      Store(args.out, row * args.out_stride + i,
-            is_kept ? Load(args.in, row * args.in_stride + i) : 0.0F);
-    }
+    for (int64_t i = 0; i < args.width; ++i)
+      Store(args.out, OutStart(args, row) + i, Load(args.in, InStart(args, row) + i));
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/math/head_losses.h"
+#include "kernels/math/head_formula.h"
 #include "kernels/math/lane.h"
 
 namespace lossd::server {
@@ -143,6 +143,19 @@ class Launcher {
     Over(kernels::Run, args, args.loss.rows,
          (args.loss.classes / kernels::kBlock + 1) * kRowOverhead);
   }
+
+  void operator()(const kernels::ShapeLogits& args) {
+    Over(kernels_.shape_logits, args, args.rows, args.classes);
+  }
+  void operator()(const kernels::BendTargets& args) { Over(kernels::Run, args, args.rows, 4); }
+  void operator()(const kernels::KeepLargest& args) {
+    Over(kernels_.keep_largest, args, args.rows, args.classes);
+  }
+  void operator()(const kernels::SortLargest& args) {
+    Over(kernels::Run, args, args.rows, args.parts * args.k * kRowOverhead);
+  }
+  void operator()(const kernels::CountKept& args) { kernels::Run(args); }
+  void operator()(const kernels::ListKept& args) { kernels::Run(args); }
 
   void operator()(const kernels::TakeTargets& args) { kernels::Run(args); }
   void operator()(const kernels::CrossEntropy& args) { WithScratch(kernels_.cross_entropy, args); }

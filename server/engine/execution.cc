@@ -83,7 +83,11 @@ std::vector<Executor::Site> SitesOf(const AdmittedCall& call) {
   }
   if (sites.size() == 1) return sites;
   std::vector<BufferPtr>& at_home = sites[call.bound.home].buffers;
-  for (const TensorMemory& input : call.inputs) at_home.push_back(input.On(&call.home()));
+  for (const TensorMemory& input : call.inputs) {
+    at_home.push_back(input.On(&call.home()));
+    for (size_t site = 0; site < sites.size() && input.layout().IsCut(); ++site)
+      sites[site].buffers.push_back(input.buffers[site]);
+  }
   for (size_t i = 0; i < call.results.size(); ++i)
     sites[call.plan.results[i].site].buffers.push_back(call.results[i]);
   return sites;

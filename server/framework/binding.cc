@@ -76,10 +76,18 @@ bool BoundCall::WantsGradient(std::string_view name) const { return Contains(wrt
 bool BoundCall::Accumulates(std::string_view name) const { return Contains(accumulated, name); }
 
 std::vector<RowRange> BoundCall::Cut(std::string_view name) const {
+  const Operand& own = (*this)[name];
+  if (!own.shards.empty()) return own.shards;
+  const int64_t rows = RowsOf(own.shape).count;
   for (const Operand& operand : operands) {
-    if (!operand.shards.empty()) return operand.shards;
+    std::vector<RowRange> cut = operand.shards;
+    for (RowRange& range : cut) {
+      const int64_t first = std::min(range.first, rows);
+      range = {first, std::min(range.end(), rows) - first};
+    }
+    if (!cut.empty()) return cut;
   }
-  return {{0, RowsOf((*this)[name].shape).count}};
+  return {{0, rows}};
 }
 
 Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const Options& options,

@@ -25,7 +25,7 @@ struct ArgumentSpec {
     differentiable = true;
     return std::move(*this);
   }
-  // All such arguments of a form have the same first axis.
+  // Of all such arguments of a form, the call works on as many rows as the shortest has.
   ArgumentSpec Shardable() && {
     shardable = true;
     return std::move(*this);

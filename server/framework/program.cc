@@ -1,6 +1,7 @@
 #include "server/framework/program.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/math/lane.h"
 
@@ -50,9 +51,10 @@ void* Site::ReceiveBytes(const void* from, int64_t bytes, int64_t most) {
   return to;
 }
 
-size_t Site::Read(const int64_t* word) {
-  program_->stage().reads.push_back({index_, word, program_->plan_.words});
-  return program_->plan_.words++;
+size_t Site::Read(const int64_t* words, int64_t count) {
+  size_t& slots = program_->plan_.words;
+  program_->stage().reads.push_back({index_, words, slots, count});
+  return std::exchange(slots, slots + count);
 }
 
 std::byte* Site::WorkspaceBytes(int64_t bytes) {
@@ -63,32 +65,74 @@ std::byte* Site::WorkspaceBytes(int64_t bytes) {
   return address;
 }
 
+std::byte* Shard::Locate(const std::vector<Piece>& pieces, int64_t row_bytes, Link link) {
+  for (const Piece& piece : pieces) {
+    const bool is_reached = piece.site == index() || program().call_.is_in_host_memory;
+    if (is_reached && piece.rows.first <= rows_.first && rows_.end() <= piece.rows.end())
+      return From(piece.address, (rows_.first - piece.rows.first) * row_bytes);
+  }
+  auto* const own = Workspace<std::byte>(rows_.count * row_bytes);
+  for (const Piece& piece : pieces) {
+    const int64_t first = std::max(rows_.first, piece.rows.first);
+    const int64_t bytes = (std::min(rows_.end(), piece.rows.end()) - first) * row_bytes;
+    if (bytes <= 0) continue;
+    link(piece.site, From(piece.address, (first - piece.rows.first) * row_bytes),
+         From(own, (first - rows_.first) * row_bytes), bytes);
+  }
+  return own;
+}
+
 kernels::FloatsIn Shard::Floats(std::string_view argument) {
   if (!program().call_.Has(argument)) return {};
   const Operand& operand = program().call_[argument];
-  if (!operand.shards.empty()) return {program().AddressOf(argument, index()), operand.dtype};
-  const int64_t width = RowsOf(operand.shape).width;
-  return Receive(From(program().Floats(argument), rows_.first * width), rows_.count * width);
+  const Rows all = RowsOf(operand.shape);
+  const auto address = [&](int shard) {
+    return const_cast<std::byte*>(program().AddressOf(argument, shard));
+  };
+  std::vector<Piece> pieces;
+  pieces.reserve(operand.shards.size());
+  for (int site = 0; site < std::ssize(operand.shards); ++site)
+    pieces.push_back({site, operand.shards[site], address(site)});
+  if (pieces.empty()) pieces.push_back({program().index(), {0, all.count}, address(0)});
+  const auto fetch = [&](int site, std::byte* there, std::byte* here, int64_t bytes) {
+    program().stage().transfers.push_back({site, there, index(), here, bytes});
+  };
+  return {Locate(pieces, ByteCount(operand.dtype, {{all.width}}), fetch), operand.dtype};
+}
+
+const std::vector<Shard::Piece>& Shard::GradientPieces(const Operand& operand) {
+  std::vector<Piece>& pieces = program().gradient_pieces_[operand.name];
+  if (!pieces.empty()) return pieces;
+  const Rows all = RowsOf(operand.shape);
+  ResultSpec spec = program().GradientSpec(operand);
+  spec.is_shard = true;
+  for (spec.site = 0; spec.site < std::ssize(operand.shards); ++spec.site) {
+    spec.shape[0] = operand.shards[spec.site].count;
+    pieces.push_back({spec.site, operand.shards[spec.site], program().AddResult(spec)});
+  }
+  if (pieces.empty()) {
+    auto* const whole = static_cast<std::byte*>(program().Gradient(operand.name).data);
+    pieces.push_back({program().index(), {0, all.count}, whole});
+  }
+  for (const Piece& piece : pieces) {
+    const int64_t first = std::max(piece.rows.first, worked_rows_);
+    if (first >= piece.rows.end()) continue;
+    Shard(program(), piece.site, piece.rows, worked_rows_)
+        .Zero(From(piece.address, ByteCount(spec.dtype, {{first - piece.rows.first, all.width}})),
+              spec.dtype, (piece.rows.end() - first) * all.width);
+  }
+  return pieces;
 }
 
 kernels::FloatsOut Shard::Gradient(std::string_view argument) {
   if (!program().call_.WantsGradient(argument)) return {};
   const Operand& operand = program().call_[argument];
-  if (!operand.shards.empty()) {
-    ResultSpec spec = program().GradientSpec(operand);
-    spec.shape[0] = rows_.count;
-    spec.site = index();
-    spec.is_shard = true;
-    return {program().AddResult(spec), spec.dtype};
-  }
-  const int64_t width = RowsOf(operand.shape).width;
-  const kernels::FloatsOut at_home = From(program().Gradient(argument), rows_.first * width);
-  if (reaches_home()) return at_home;
-  const Shape shape = {rows_.count, width};
-  const kernels::FloatsOut own = Workspace(at_home.type, shape);
-  program().homeward_.push_back(
-      {index(), own.data, program().index(), at_home.data, ByteCount(own.type, shape)});
-  return own;
+  const DType dtype = program().GradientSpec(operand).dtype;
+  const auto send = [&](int site, std::byte* there, std::byte* here, int64_t bytes) {
+    program().homeward_.push_back({index(), here, site, there, bytes});
+  };
+  return {Locate(GradientPieces(operand), ByteCount(dtype, {{RowsOf(operand.shape).width}}), send),
+          dtype};
 }
 
 float* Shard::SparseGradient(const std::string& argument, int64_t most_rows,
@@ -142,7 +186,7 @@ kernels::IndicesIn Program::Indices(std::string_view argument) const {
 std::vector<Shard> Program::ShardsOf(std::string_view argument) {
   std::vector<Shard> shards;
   for (const RowRange& rows : call_.Cut(argument))
-    shards.emplace_back(*this, std::ssize(shards), rows);
+    shards.emplace_back(*this, std::ssize(shards), rows, RowsOf(call_[argument].shape).count);
   return shards;
 }
 

@@ -57,8 +57,8 @@ class Site {
     return Receive(from, count, count);
   }
 
-  // Has the host read a word at the end of the stage. Returns its slot.
-  size_t Read(const int64_t* word);
+  // Has the host read words at the end of the stage. Returns the first one's slot.
+  size_t Read(const int64_t* words, int64_t count = 1);
 
  protected:
   Site(Program& program, int index) : program_(&program), index_(index) {}
@@ -76,14 +76,16 @@ class Site {
 // A site's share of the shardable arguments. A call without shards has one, which is everything.
 class Shard : public Site {
  public:
-  Shard(Program& program, int index, RowRange rows) : Site(program, index), rows_(rows) {}
+  Shard(Program& program, int index, RowRange rows, int64_t worked_rows)
+      : Site(program, index), rows_(rows), worked_rows_(worked_rows) {}
 
   RowRange rows() const { return rows_; }
 
-  // Its rows of an argument, or null without that. If it is whole at home, they travel: Join first.
+  // Its rows of an argument, or null without that. Those that lie elsewhere travel: Join first.
   kernels::FloatsIn Floats(std::string_view argument);
 
-  // Its rows of Program::Gradient. Those of an argument that is whole go home at the end.
+  // Its rows of Program::Gradient. Those that belong elsewhere go there at the end. Rows past the
+  // last shard's are zeros.
   kernels::FloatsOut Gradient(std::string_view argument);
 
   // For an accumulated table. Launches what `list` makes of room for a count and up to `most_rows`
@@ -94,7 +96,23 @@ class Shard : public Site {
                         absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list);
 
  private:
+  // Where an argument's rows, or its gradient's, lie on one site.
+  struct Piece {
+    int site;
+    RowRange rows;
+    std::byte* address;
+  };
+
+  const std::vector<Piece>& GradientPieces(const Operand& operand);
+  // Its rows in one of the pieces, if it can use them there. Else room for them, with a call of
+  // link(site, there, here, bytes) for each piece that has some.
+  using Link = absl::FunctionRef<void(int site, std::byte* there, std::byte* here, int64_t bytes)>;
+  std::byte* Locate(const std::vector<Piece>& pieces, int64_t row_bytes, Link link);
+
   RowRange rows_;
+  int64_t worked_rows_;  // By all shards.
+
+  friend class Program;
 };
 
 // As a Site, it is the call's home.
@@ -165,6 +183,7 @@ class Program : public Site {
   const CallPlan::Memory* const memory_;
   CallPlan plan_;
   std::map<std::string, kernels::FloatsOut, std::less<>> gradients_;
+  std::map<std::string, std::vector<Shard::Piece>> gradient_pieces_;
   std::vector<Transfer> homeward_;
   int64_t* check_slots_ = nullptr;
 };

@@ -84,16 +84,12 @@ kernels::DeferredSteps ExactProjection::StepsOf(const HeadBlock& block) const {
           block.bias};
 }
 
-// What an ignored row holds must not even change the other rows' scale.
-void ExactProjection::PrepareBackward(kernels::FloatsIn input, const kernels::HeadLoss& loss,
+void ExactProjection::PrepareBackward(kernels::FloatsIn input, int64_t rows,
                                       std::vector<Kernel>& kernels) const {
-  Lines columns = ColumnsOf(input, loss.rows);
-  columns.targets = loss.targets;
-  columns.ignore_index = loss.ignore_index;
-  input_columns_.RoundAll(columns, kernels);
+  input_columns_.RoundAll(ColumnsOf(input, rows), kernels);
 }
 
-void ExactProjection::TakeTargets(const HeadBlock& block, const kernels::HeadLoss& loss,
+void ExactProjection::TakeTargets(const HeadBlock& block, const int64_t* targets,
                                   std::vector<Kernel>& kernels) const {
   if (!needs_.has_labels || !(needs_.wants_input || needs_.wants_weight)) return;
   for (int64_t segment = 0; segment < SegmentsOf(block.rows); ++segment) {
@@ -103,8 +99,7 @@ void ExactProjection::TakeTargets(const HeadBlock& block, const kernels::HeadLos
                              .rows = rows,
                              .classes = block.classes.count,
                              .first_class = block.classes.first,
-                             .targets = From(loss.targets, first),
-                             .ignore_index = loss.ignore_index,
+                             .targets = From(targets, first),
                              .outliers = From(outliers_, first),
                              .firsts = From(firsts_, segment * needs_.classes)});
   }

@@ -29,6 +29,7 @@ class ExactProjection {
     int64_t width;
     int64_t slots;
     bool has_labels;
+    bool may_defer;  // Only a loss's block kernels read the logits.
     bool wants_input;
     bool wants_weight;
     DType weight_type;
@@ -44,10 +45,9 @@ class ExactProjection {
   void Forward(const HeadBlock& block, std::vector<Kernel>& kernels) const;
   kernels::DeferredSteps StepsOf(const HeadBlock& block) const;
 
-  void PrepareBackward(kernels::FloatsIn input, const kernels::HeadLoss& loss,
-                       std::vector<Kernel>& kernels) const;
+  void PrepareBackward(kernels::FloatsIn input, int64_t rows, std::vector<Kernel>& kernels) const;
   // Comes before the two below. It changes the logits' gradient.
-  void TakeTargets(const HeadBlock& block, const kernels::HeadLoss& loss,
+  void TakeTargets(const HeadBlock& block, const int64_t* targets,
                    std::vector<Kernel>& kernels) const;
   void AddToInput(const HeadBlock& block, const BlockSum::Place& place,
                   std::vector<Kernel>& kernels) const;
@@ -56,7 +56,9 @@ class ExactProjection {
                    std::vector<Kernel>& kernels) const;
 
  private:
-  bool Defers() const { return needs_.slices == 1 && SegmentsOf(needs_.width) == 1; }
+  bool Defers() const {
+    return needs_.may_defer && needs_.slices == 1 && SegmentsOf(needs_.width) == 1;
+  }
   Lines RowsOf(kernels::FloatsIn matrix, int64_t rows) const;
   Lines ColumnsOf(kernels::FloatsIn matrix, int64_t rows) const;
   float* StepsOfSlot(int64_t slot) const { return From(slot_steps_, slot * needs_.classes); }

@@ -4,7 +4,8 @@
 //   2. each merges all the summaries, and turns its blocks' logits into gradients;
 //   3. home adds up the input's gradient.
 //
-// A backward call that is given the forward call's normalizers needs no summaries.
+// A backward call that is given the forward call's normalizers needs no summaries. A mixture needs
+// two rounds of them.
 
 #ifndef LOSSD_SERVER_OPS_HEAD_H_
 #define LOSSD_SERVER_OPS_HEAD_H_
@@ -14,18 +15,13 @@
 namespace lossd::server {
 
 // The argument and the option by which normalizers pass from a forward call to a backward one.
-ArgumentSpec NormalizersArgument(kernels::HeadFormula formula);
+ArgumentSpec NormalizersArgument();
 OptionSpec ReturnNormalizers();
 
-// Of every row, at home. Addresses are null while a plan is sized, so flags say what is there.
-struct HeadInputs {
-  kernels::MergeBlocks whole;
-  kernels::Upstream upstream;
-  bool has_targets = false;
-  bool has_class_weights = false;
-};
-
-void EmitHeads(const BoundCall& call, Program& program, const HeadPlan& plan, HeadInputs inputs);
+// `whole` has the formula's options, and what it reads and writes for every row, at home. An
+// ignored row gets the loss 0 and the prediction -1.
+void EmitHeads(const BoundCall& call, Program& program, const HeadPlan& plan, const KeptRows& kept,
+               kernels::MergeBlocks whole, kernels::Upstream upstream);
 
 }  // namespace lossd::server
 

@@ -13,6 +13,7 @@ namespace lossd::server {
 namespace {
 
 using kernels::CeilDiv;
+using kernels::HeadFormula;
 using kernels::kBlock;
 using kernels::kExactSegment;
 
@@ -37,19 +38,15 @@ OptionSpec MaxWorkspaceBytes() {
                  "out, it follows the free memory. It never changes the bits.");
 }
 
-HeadPlan::HeadPlan(const BoundCall& call, kernels::HeadFormula formula,
-                   std::vector<HeadNames> heads)
-    : call_(call),
-      formula_(formula),
-      heads_(std::move(heads)),
-      row_shape_(call[heads_[0].input].shape) {
+HeadPlan::HeadPlan(const BoundCall& call, HeadWork work)
+    : call_(call), work_(std::move(work)), row_shape_(call[heads()[0].input].shape) {
   row_shape_.pop_back();
-  const std::vector<RowRange> cut = call.Cut(heads_[0].weight);
+  const std::vector<RowRange> cut = call.Cut(kLeadWeight);
   partials_ = BlockSum::MostPartials(cut);
   limit_ = call.options.Has(kLimitOption) ? call.options.Integer(kLimitOption) : DefaultLimit();
   int64_t worth_keeping = 1;
   for (const RowRange& shard : cut) {
-    if (HasSoftmaxPass() && !call.wrt.empty())
+    if (HasSoftmaxPass() && (!call.wrt.empty() || work_.formula == HeadFormula::kMixture))
       worth_keeping = std::max(worth_keeping, BlocksOf(shard).count);
   }
   chunk_rows_ = ChooseRows(worth_keeping);
@@ -58,8 +55,20 @@ HeadPlan::HeadPlan(const BoundCall& call, kernels::HeadFormula formula,
       1, Largest(worth_keeping, [&](int64_t slots) { return Fits(chunk_rows_, slots); }));
 }
 
+bool HeadPlan::HasLabels() const {
+  return work_.formula == HeadFormula::kCrossEntropy || work_.formula == HeadFormula::kLogProbs;
+}
+
+int64_t HeadPlan::Chunks(int64_t rows) const {
+  return std::max<int64_t>(CeilDiv(rows, chunk_rows_), 1);
+}
+
+int64_t HeadPlan::RowsOfEachChunk(int64_t rows) const {
+  return RoundsSegmentsOfRows() ? chunk_rows_ : CeilDiv(rows, Chunks(rows));
+}
+
 bool HeadPlan::RoundsSegmentsOfRows() const {
-  return SlicesOf(call_) > 0 && std::ranges::any_of(heads_, [&](const HeadNames& head) {
+  return SlicesOf(call_) > 0 && std::ranges::any_of(heads(), [&](const Head& head) {
            return call_.WantsGradient(head.weight);
          });
 }
@@ -103,29 +112,46 @@ bool HeadPlan::Fits(int64_t rows, int64_t slots) const {
   return ChunkBytes(rows, slots) + std::max(LeastScratch(rows), spare) <= limit_;
 }
 
-std::optional<ExactProjection::Needs> HeadPlan::ExactNeeds(const HeadNames& head, int64_t rows,
+std::optional<ExactProjection::Needs> HeadPlan::ExactNeeds(const Head& head, int64_t rows,
                                                            int64_t slots) const {
   if (SlicesOf(call_) == 0) return std::nullopt;
+  // A GPU's block of threads has room for the steps of two heads, but for only one bias.
+  const bool has_second_bias =
+      head.bias != heads()[0].bias && call_.Has(head.bias) && call_.Has(heads()[0].bias);
   return ExactProjection::Needs{.slices = SlicesOf(call_),
                                 .rows = rows,
                                 .classes = std::min<int64_t>(classes(), kBlock),
                                 .width = call_[head.weight].shape[1],
                                 .slots = slots,
-                                .has_labels = formula_ == kernels::HeadFormula::kCrossEntropy,
+                                .has_labels = HasLabels(),
+                                .may_defer = work_.formula && !head.IsShaped() && !has_second_bias,
                                 .wants_input = call_.WantsGradient(head.input),
                                 .wants_weight = call_.WantsGradient(head.weight),
                                 .weight_type = call_[head.weight].dtype};
 }
 
+int64_t HeadPlan::SummaryBytes(int64_t rows) const {
+  if (!work_.formula) return 0;
+  const int64_t blocks = CeilDiv(classes(), kBlock);
+  const int64_t own = FloatBytes(1, blocks * rows, SizesOf(*work_.formula).summary);
+  if (work_.formula != HeadFormula::kMixture) return own;
+  const kernels::HeadSizes first = SizesOf(HeadFormula::kKlDiv);
+  return own + FloatBytes(1, blocks * rows, first.summary) + FloatBytes(1, rows, first.normalizer);
+}
+
 int64_t HeadPlan::ChunkBytes(int64_t rows, int64_t slots) const {
-  int64_t bytes = FloatBytes(1, CeilDiv(classes(), kBlock) * rows, SummaryFloats(formula_));
-  for (const HeadNames& head : heads_) {
+  const int64_t block = std::min<int64_t>(classes(), kBlock);
+  int64_t bytes = SummaryBytes(rows) + Aligned(ElementCount({{rows, work_.row_bytes}}));
+  for (const Head& head : heads()) {
     const auto exact = ExactNeeds(head, rows, slots);
     if (exact) bytes += ExactProjection::WorkspaceBytes(*exact);
-    const int64_t copies = (call_.WantsGradient(head.input) ? partials_ : 0) +
-                           (call_.WantsGradient(head.weight) && !exact ? 1 : 0);
-    bytes += FloatBytes(slots, rows, std::min<int64_t>(classes(), kBlock)) +
-             FloatBytes(copies, rows, call_[head.weight].shape[1]);
+    const int64_t width = call_[head.weight].shape[1];
+    const int64_t prepared = PreparesInput(head) ? 1 : 0;
+    const int64_t inputs = prepared + (call_.WantsGradient(head.input) ? prepared + partials_ : 0);
+    bytes += FloatBytes(slots, rows, block) + FloatBytes(inputs, rows, width);
+    if (head.normalizes)
+      bytes += FloatBytes(call_.WantsGradient(head.weight) ? 2 : 1, block, width);
+    if (head.margin) bytes += FloatBytes(1, rows, 1);
   }
   return bytes;
 }
@@ -134,7 +160,7 @@ int64_t HeadPlan::ChunkBytes(int64_t rows, int64_t slots) const {
 int64_t HeadPlan::LeastScratch(int64_t rows) const {
   const int64_t block = std::min<int64_t>(classes(), kBlock);
   int64_t most = 0;
-  for (const HeadNames& head : heads_) {
+  for (const Head& head : heads()) {
     if (const auto exact = ExactNeeds(head, rows, 1))
       most = std::max(most, ExactProjection::LeastScratch(*exact));
     const int64_t width = call_[head.weight].shape[1];
@@ -150,6 +176,15 @@ int64_t HeadPlan::LeastScratch(int64_t rows) const {
 }
 
 void HeadPlan::Check(Violations& violations) const {
+  const int floats = work_.formula ? SizesOf(*work_.formula).normalizer : 0;
+  if (call_.Has(kNormalizers) && call_[kNormalizers].shape.back() != floats) {
+    violations.push_back({.reason = reason::kShapeMismatch,
+                          .arguments = {kNormalizers},
+                          .message = absl::StrCat(Quote(kNormalizers), " has the shape ",
+                                                  FormatShape(call_[kNormalizers].shape),
+                                                  ", but its last axis must be ", floats, "."),
+                          .fix = "pass the extra of a forward call with the same options."});
+  }
   if (call_.Has(kNormalizers) && call_[kNormalizers].dtype != DType::kFloat32) {
     const std::string actual(DTypeName(call_[kNormalizers].dtype));
     violations.push_back(
@@ -161,7 +196,7 @@ void HeadPlan::Check(Violations& violations) const {
          .fix = "pass the forward call's extra as it came."});
   }
   if (chunk_rows_ > 0) return;
-  const std::string& weight = heads_[0].weight;
+  const std::string weight = kLeadWeight;
   const int64_t needed = LeastLimit();
   const std::string least_rows =
       LeastRows() == 1 ? "one row"

@@ -12,39 +12,50 @@
 #include <vector>
 
 #include "server/ops/exact_projection.h"
+#include "server/ops/head_options.h"
+#include "server/ops/kept_rows.h"
 
 namespace lossd::server {
 
 inline constexpr char kNormalizers[] = "normalizers";
+// It has a row for each class. A teacher's may have more.
+inline constexpr char kLeadWeight[] = "linear_weight";
 
-// The arguments of one head: [...,H], [C,H], and an optional [C].
-struct HeadNames {
-  std::string input;
-  std::string weight;
-  std::string bias;
+// What a call does with its logits.
+struct HeadWork {
+  std::vector<Head> heads;  // Of the same rows.
+  std::optional<kernels::HeadFormula> formula;
+  bool may_ignore_rows = false;
+  int64_t row_bytes = 0;  // Of any other workspace that follows a chunk.
 };
 
 OptionSpec MaxWorkspaceBytes();
 
 class HeadPlan {
  public:
-  // The heads have the same rows and classes.
-  HeadPlan(const BoundCall& call, kernels::HeadFormula formula, std::vector<HeadNames> heads);
+  HeadPlan(const BoundCall& call, HeadWork work);
 
   // Adds LIMIT_EXCEEDED if not even the least chunk fits the workspace. The rest needs it to fit.
   void Check(Violations& violations) const;
 
-  kernels::HeadFormula formula() const { return formula_; }
-  const std::vector<HeadNames>& heads() const { return heads_; }
+  const HeadWork& work() const { return work_; }
+  const std::vector<Head>& heads() const { return work_.heads; }
   const Shape& row_shape() const { return row_shape_; }
   int64_t rows() const { return ElementCount(row_shape_); }
-  int64_t classes() const { return call_[heads_[0].weight].shape[0]; }
+  int64_t classes() const { return call_[kLeadWeight].shape[0]; }
   int64_t chunk_rows() const { return chunk_rows_; }
   // The blocks of logits that a shard has room for. At least one.
   int64_t slots() const { return slots_; }
 
+  // Cuts that many rows into chunks. There is at least one, which may be empty.
+  int64_t Chunks(int64_t rows) const;
+  int64_t RowsOfEachChunk(int64_t rows) const;
+
+  bool HasLabels() const;
+  bool PreparesInput(const Head& head) const { return head.normalizes || work_.may_ignore_rows; }
+
   // Nothing at `highest`.
-  std::optional<ExactProjection::Needs> ExactNeeds(const HeadNames& head, int64_t rows,
+  std::optional<ExactProjection::Needs> ExactNeeds(const Head& head, int64_t rows,
                                                    int64_t slots) const;
 
   // False if the caller has the normalizers from a forward call, and wants only gradients.
@@ -61,11 +72,11 @@ class HeadPlan {
   bool RoundsSegmentsOfRows() const;
   int64_t ChunkBytes(int64_t rows, int64_t slots) const;
   int64_t LeastScratch(int64_t rows) const;
+  int64_t SummaryBytes(int64_t rows) const;
   bool Fits(int64_t rows, int64_t slots) const;
 
   const BoundCall& call_;
-  const kernels::HeadFormula formula_;
-  const std::vector<HeadNames> heads_;
+  const HeadWork work_;
   Shape row_shape_;
   int64_t partials_;
   int64_t limit_;

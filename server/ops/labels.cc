@@ -78,11 +78,4 @@ const int64_t* SafeLabels(const BoundCall& call, Program& program, int64_t class
   return labels;
 }
 
-const int64_t* CheckedLabels(const BoundCall& call, Program& program, int64_t classes,
-                             const std::string& source) {
-  const int64_t* const labels = SafeLabels(call, program, classes, source);
-  if (classes > 0) program.AwaitChecks();
-  return labels;
-}
-
 }  // namespace lossd::server

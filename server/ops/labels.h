@@ -28,10 +28,6 @@ void AdviseOnClassAxis(const std::vector<Operand>& operands, Violation& violatio
 const int64_t* SafeLabels(const BoundCall& call, Program& program, int64_t classes,
                           const std::string& source);
 
-// The same once it has passed its check, for work that takes far longer than that wait.
-const int64_t* CheckedLabels(const BoundCall& call, Program& program, int64_t classes,
-                             const std::string& source);
-
 }  // namespace lossd::server
 
 #endif  // LOSSD_SERVER_OPS_LABELS_H_

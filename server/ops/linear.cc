@@ -35,7 +35,7 @@ class Layer {
     }
     if (!shards_.empty()) return;
     // A vector is one row.
-    shards_.emplace_back(program, program.index(), RowRange{0, 1});
+    shards_.emplace_back(program, program.index(), RowRange{0, 1}, 1);
     operands_.push_back({program.Floats("input"), program.Floats("weight")});
   }
 

@@ -53,9 +53,7 @@ kernels::RoundLines RoundedLines::Round(const Lines& lines, int64_t segment) con
   in.values = From(in.values, first * in.column_stride);
   return {.in = in,
           .out = Segment(lines, segment),
-          .dithers = lines.is_gradient && largest_.slices == 1,
-          .targets = From(lines.targets, first),
-          .ignore_index = lines.ignore_index};
+          .dithers = lines.is_gradient && largest_.slices == 1};
 }
 
 void RoundedLines::RoundAll(const Lines& lines, std::vector<Kernel>& kernels) const {

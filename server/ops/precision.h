@@ -31,8 +31,6 @@ struct Lines {
   int64_t count = 0;
   int64_t depth = 0;
   bool is_gradient = false;
-  const int64_t* targets = nullptr;  // As RoundLines has them.
-  int64_t ignore_index = 0;
 };
 
 // Room for each segment of some lines. It holds only addresses and sizes.

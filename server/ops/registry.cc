@@ -20,7 +20,9 @@ const std::vector<Op>& AllOps() {
       LengthsToOffsetsOp(),
       LinearOp(),
       LinearCrossEntropyOp(),
+      LinearLogProbsOp(),
       LinearKlDivOp(),
+      LinearTopkOp(),
   };
   return *kOps;
 }

@@ -23,7 +23,9 @@ Op EmbeddingBagOp();
 Op LengthsToOffsetsOp();
 Op LinearOp();
 Op LinearCrossEntropyOp();
+Op LinearLogProbsOp();
 Op LinearKlDivOp();
+Op LinearTopkOp();
 
 const std::vector<Op>& AllOps();
 

@@ -84,7 +84,8 @@ TaskState Executor::Launch(int site, const Device& device, const Cancellation& c
     }
   }
   for (const WordRead& read : stage().reads) {
-    if (read.site == site) stream.ReadWord(read.from, words_[read.slot].emplace());
+    for (int64_t i = 0; read.site == site && i < read.count; ++i)
+      stream.ReadWord(read.from + i, words_[read.slot + i].emplace());
   }
   if (IsLastStage()) {
     for (const BufferPtr& download : sites_[site].downloads) stream.Preload(*download);

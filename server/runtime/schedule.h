@@ -28,11 +28,12 @@ struct Loop {
   std::function<std::vector<Kernel>(int64_t turn)> kernels;
 };
 
-// A word that the host needs, such as a check's outcome or a count.
+// Words that the host needs, such as a check's outcome or a count.
 struct WordRead {
   int site;
   const int64_t* from;
   size_t slot;
+  int64_t count = 1;
 };
 
 // Each site fetches its transfers, runs its loops and reads its words. Then all sites join.

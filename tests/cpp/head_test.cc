@@ -23,10 +23,12 @@ TEST(Heads, TheLimitDoesNotChangeTheBitsOnAnyDevice) {
   std::list<TestEngine> engines;
   engines.emplace_back(OpaqueDevices({.threads = 3}));
   if (CountGpus().count > 0) engines.emplace_back(RealDevices(), "cuda:0");
-  for (const char* op : {"linear_cross_entropy", "linear_kl_div"}) {
+  for (const char* op :
+       {"linear_cross_entropy", "linear_kl_div", "linear_log_probs", "linear_topk"}) {
     for (uint64_t seed = 0; seed < 60; ++seed) {
       RandomCalls random(seed);
       Call call = random.Make(op);
+      if (seed % 2 == 1) random.AddHeadOptions(call);
       const Answer whole = *engines.front().Compute(call);
       const int64_t least = LeastLimit(engines.front(), call);
       for (const int64_t limit : {least, 3 * least}) {
@@ -59,8 +61,8 @@ Call Declared(int64_t rows, int64_t classes, int64_t width, DType weight_type) {
 TEST(Heads, LogitsAndScratchStayUnderTheLimitWithAnyRowsAndThreads) {
   constexpr int64_t kClasses = 200'000;
   constexpr int64_t kWidth = 64;
-  constexpr int64_t kBytesForEachRow =
-      8 + 8 + 8 + 4 + 4 + 1;  // Labels twice, prediction, loss, weight.
+  // Labels twice, the kept ones and their places, prediction, loss, weight.
+  constexpr int64_t kBytesForEachRow = 8 + 8 + 16 + 8 + 4 + 4 + 1;
   TestEngine engine(CpuDevices({.threads = 96, .memory_limit = int64_t{4} << 30}));
   for (const int64_t rows : {1000, 100'000}) {
     for (const DType type : {DType::kFloat32, DType::kBfloat16}) {

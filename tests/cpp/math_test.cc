@@ -14,6 +14,7 @@ namespace {
 // The bounds that docs/numerics.md states.
 constexpr double kExpUlps = 1.0;
 constexpr double kLogUlps = 1.0;
+constexpr double kTanhUlps = 2.0;
 
 double UlpsFrom(double exact, float value) {
   if (exact == 0) return value == 0 ? 0 : HUGE_VAL;
@@ -24,6 +25,7 @@ double UlpsFrom(double exact, float value) {
 void ExpectBounds(uint32_t stride) {
   double worst_exp = 0;
   double worst_log = 0;
+  double worst_tanh = 0;
   for (uint64_t bits = 0; bits <= UINT32_MAX; bits += stride) {
     const float x = FromBits(static_cast<uint32_t>(bits));
     if (x >= kExpLowest && x <= kExpHighest) {
@@ -31,10 +33,13 @@ void ExpectBounds(uint32_t stride) {
     }
     if (x > 0 && x < kInfinity)
       worst_log = std::max(worst_log, UlpsFrom(std::log(double{x}), Log(x)));
+    if (IsNumber(x)) worst_tanh = std::max(worst_tanh, UlpsFrom(std::tanh(double{x}), Tanh(x)));
   }
-  std::cout << "worst errors: exp " << worst_exp << " ulp, log " << worst_log << " ulp\n";
+  std::cout << "worst errors: exp " << worst_exp << " ulp, log " << worst_log << " ulp, tanh "
+            << worst_tanh << " ulp\n";
   EXPECT_LE(worst_exp, kExpUlps);
   EXPECT_LE(worst_log, kLogUlps);
+  EXPECT_LE(worst_tanh, kTanhUlps);
 }
 
 TEST(ExpLog, StayInsideTheirBoundsOnASampleOfAllFloats) { ExpectBounds(251); }
@@ -58,6 +63,10 @@ TEST(ExpLog, EdgeValuesAreExact) {
   EXPECT_FLOAT_EQ(Log(0x1p-149F), -149 * std::log(2.0F));
   EXPECT_TRUE(std::isnan(Log(-1.0F)));
   EXPECT_TRUE(std::isnan(Log(NAN)));
+
+  EXPECT_EQ(ToBits(Tanh(-0.0F)), ToBits(-0.0F));
+  EXPECT_EQ(Tanh(-kInfinity), -1.0F);
+  EXPECT_TRUE(std::isnan(Tanh(NAN)));
 }
 
 // Between each two neighbours of a 16-bit type: just below the middle, on it, and just above.

@@ -63,20 +63,30 @@ const std::map<std::string, uint64_t>& PinnedDigests() {
       {"huber_loss", 0xf7d63ed9acc16581},
       {"triplet_margin_loss", 0xe18d4b6f9dd5a93a},
       {"batch_hard_triplet_loss", 0xa362137488e97b54},
-      {"linear_cross_entropy", 0xa368151bfdde756a},
-      {"linear_kl_div", 0x935dd64276d1db9b},
+      {"linear_cross_entropy", 0xee83bc0c3a039d12},
+      {"linear_kl_div", 0x069a44f95a7c7fc2},
       {"linear_at_high", 0x57ea9012bd959779},
       {"linear_at_medium", 0x94e96898a923a31c},
-      {"linear_cross_entropy_at_high", 0xd1a554fe1fef970a},
-      {"linear_cross_entropy_at_medium", 0x7e4b04a267748bae},
-      {"linear_kl_div_at_high", 0x2135af530936547c},
-      {"linear_kl_div_at_medium", 0xc385f3169c3385d9},
+      {"linear_cross_entropy_at_high", 0x0f90f62bb763cc6d},
+      {"linear_cross_entropy_at_medium", 0x5e1c03b53813852b},
+      {"linear_kl_div_at_high", 0x39c6cc3a0563888d},
+      {"linear_kl_div_at_medium", 0x8eb96ad727a6792b},
+      {"linear_cross_entropy_at_random", 0x694dde0ec1e128cb},
+      {"linear_kl_div_at_random", 0xcf0258e3a097ed01},
+      {"linear_log_probs", 0xb21dd42f63c12ed3},
+      {"linear_log_probs_at_high", 0x87d3cd8e7ac5c207},
+      {"linear_log_probs_at_medium", 0x6c1677189a5c86d2},
+      {"linear_log_probs_at_random", 0xef44640a815855f9},
+      {"linear_topk", 0x348fb2c102e5cce1},
+      {"linear_topk_at_high", 0x962260a732872dca},
+      {"linear_topk_at_medium", 0x64614b3dc3d866c0},
+      {"linear_topk_at_random", 0xdb93b61ba5e9923c},
       {"create", 0xb461d5157592b720},
   };
   return *kDigests;
 }
 
-// An op's name, and then perhaps "_at_" and a precision.
+// An op's name, and then perhaps "_at_" and a precision, or "_at_random" for a head's options.
 class EveryOp : public testing::TestWithParam<std::string> {};
 
 TEST_P(EveryOp, GivesThePinnedBitsOnEveryKindOfDevice) {
@@ -88,6 +98,7 @@ TEST_P(EveryOp, GivesThePinnedBitsOnEveryKindOfDevice) {
     RandomCalls random(seed);
     Call call = random.Make(op);
     if (!precision.empty()) call.options["precision"] = precision;
+    if (precision == "random") random.AddHeadOptions(call);
     SCOPED_TRACE(absl::StrCat("seed ", seed, ": ", Describe(call)));
     std::optional<Answer> expected;
     for (TestEngine& engine : engines) {
@@ -113,6 +124,7 @@ std::vector<std::string> OpNames() {
     names.push_back(op.name);
     if (FindNamed(op.options, "precision") != nullptr)
       names.insert(names.end(), {op.name + "_at_high", op.name + "_at_medium"});
+    if (FindNamed(op.options, "softcap") != nullptr) names.push_back(op.name + "_at_random");
   }
   return names;
 }
@@ -207,14 +219,15 @@ std::vector<std::string> BatchedArguments(Call& call) {
     if (rank < 2) return {};
     return {"input", "target", "teacher_input", "mask", "anchor", "positive", "negative"};
   }
-  if (call.op == "embedding_bag" && rank == 1) return {};
-  return {"input", "per_sample_weights"};
+  if (call.op != "embedding" && rank == 1) return {};
+  return {"input", "target", "per_sample_weights"};
 }
 
 void ExpectRowsToGiveTheSameAloneAndInABatch(TestEngine& engine) {
-  for (const char* op : {"cross_entropy", "kl_div", "embedding", "embedding_bag", "linear",
-                         "nll_loss", "huber_loss", "binary_cross_entropy_with_logits",
-                         "triplet_margin_loss", "linear_cross_entropy", "linear_kl_div"}) {
+  for (const char* op :
+       {"cross_entropy", "kl_div", "embedding", "embedding_bag", "linear", "nll_loss", "huber_loss",
+        "binary_cross_entropy_with_logits", "triplet_margin_loss", "linear_cross_entropy",
+        "linear_kl_div", "linear_log_probs"}) {
     int compared = 0;
     for (uint64_t seed = 1000; seed < 1000 + kCallsPerOp; ++seed) {
       RandomCalls random(seed);

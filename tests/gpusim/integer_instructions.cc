@@ -102,6 +102,15 @@ void AddPacking(InstructionSet& set) {
   set["unpack" + type] = {unpack, 3};
 }
 
+// `base`, with the lowest bits of `a` from its bit `first` on.
+template <class T>
+T Inserted(T a, T base, uint32_t first, uint32_t length) {
+  constexpr uint32_t kBits = 8 * sizeof(T);
+  if (first % 256 >= kBits || length % 256 == 0) return base;
+  const T field = ~T{0} >> (kBits - std::min(length % 256, kBits)) << first % 256;
+  return (base & ~field) | (a << first % 256 & field);
+}
+
 void AddBitInstructions(InstructionSet& set) {
   set["popc.b32"] = Lanewise([](uint32_t a) { return std::popcount(a); });
   set["brev.b32"] = Lanewise([](uint32_t a) {
@@ -122,9 +131,10 @@ void AddBitInstructions(InstructionSet& set) {
     return result;
   });
   set["bfi.b32"] = Lanewise([](uint32_t a, uint32_t base, uint32_t first, uint32_t length) {
-    const uint32_t shift = std::min(first % 256, 32U);
-    const uint64_t field = ((uint64_t{1} << std::min(length % 256, 32U)) - 1) << shift;
-    return static_cast<uint32_t>((base & ~field) | (uint64_t{a} << shift & field));
+    return Inserted(a, base, first, length);
+  });
+  set["bfi.b64"] = Lanewise([](uint64_t a, uint64_t base, uint32_t first, uint32_t length) {
+    return Inserted(a, base, first, length);
   });
   // Each nibble of `picks` names one of the eight bytes, and with its top bit asks for the sign.
   set["prmt.b32"] = Lanewise([](uint32_t low, uint32_t high, uint32_t picks) {

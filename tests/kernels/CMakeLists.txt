@@ -1,7 +1,8 @@
 # Nothing here may need more than the standard library, and nvcc or Highway's headers.
 
 add_library(lossd_kernel_cases STATIC
-  basic_suites.cc case.cc exact_suites.cc head_suites.cc host_backend.cc loss_suites.cc shard_suites.cc
+  basic_suites.cc case.cc exact_suites.cc head_suites.cc host_backend.cc logit_suites.cc
+  loss_suites.cc shard_suites.cc
   training_suites.cc)
 target_link_libraries(lossd_kernel_cases PUBLIC lossd_reference)
 

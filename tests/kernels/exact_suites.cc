@@ -58,8 +58,6 @@ Matrix AnyOperand(Case& c, int64_t lines, int64_t depth) {
 Rounded AnyRounded(Case& c, int64_t lines, int64_t depth, int slices) {
   RoundLines args = {.in = AnyOperand(c, lines, depth), .out = Room(c, lines, depth, slices)};
   args.dithers = slices == 1 && c.OneIn(2);
-  if (c.OneIn(4)) args.targets = c.Int64s(c.Labels(5, depth));
-  args.ignore_index = kIgnored;
   c.Run(args);
   return args.out;
 }
@@ -98,7 +96,6 @@ void ExactGradients(Case& c) {
   TakeTargets take = {.rows = rows, .classes = classes, .first_class = c.OneOf({0, 1}) * classes};
   take.gradients = c.Floats32(rows * classes);
   take.targets = c.Int64s(c.Labels(c.OneOf({1, 3}) * classes, rows));
-  take.ignore_index = c.OneOf<int64_t>({kIgnored, 0});
   take.outliers = c.OpaqueSpace<Outlier>(rows);
   take.firsts = c.Space<int64_t>(classes);
   c.Run(take);
@@ -121,15 +118,16 @@ void ExactGradients(Case& c) {
 
 // A head's block kernels must find the same logits, whether or not their scaling was left to them.
 void ExactLogits(Case& c) {
-  const auto formula = c.OneOf({HeadFormula::kCrossEntropy, HeadFormula::kKlDiv});
+  const auto formula =
+      c.OneOf({HeadFormula::kCrossEntropy, HeadFormula::kLogProbs, HeadFormula::kKlDiv});
+  const HeadSizes sizes = SizesOf(formula);
   const int heads = formula == HeadFormula::kKlDiv ? 2 : 1;
   const int64_t classes = c.OneIn(4) ? kBlock : std::max<int64_t>(c.Size(kBlock), 1);
   HeadLoss loss = {
       .formula = formula, .rows = c.Size(kMost / 2 / (classes + 64)), .classes = classes};
-  loss.targets = c.Int64s(c.Labels(classes, loss.rows));
-  loss.ignore_index = kIgnored;
+  loss.targets = c.Int64s(c.ValuesBelow(classes, loss.rows));
   loss.smoothing = heads == 1 ? c.OneOf({0.0F, 0.1F}) : 0.0F;
-  const Upstream upstream = c.AnyUpstream(loss.rows);
+  const Upstream upstream = c.AnyUpstream(loss.rows * sizes.values);
   ExactProduct products[HeadLoss::kMostHeads];
   for (ExactProduct& product : std::span(products, heads)) {
     const int64_t depth = c.Size(16);
@@ -152,16 +150,16 @@ void ExactLogits(Case& c) {
             gradient.steps[n] = {product.left.steps, product.right.steps, product.bias};
       c.Run(product);
     }
-    summarize.summaries = c.OpaqueSpace<float>(loss.rows * SummaryFloats(formula));
+    summarize.summaries = c.OpaqueSpace<float>(loss.rows * sizes.summary);
     MergeBlocks merge = {.loss = loss, .summaries = summarize.summaries};
-    gradient.normalizers = merge.normalizers =
-        c.Space<float>(loss.rows * NormalizerFloats(formula));
-    merge.losses = c.Space<float>(loss.rows);
+    gradient.normalizers = merge.normalizers = c.Space<float>(loss.rows * sizes.normalizer);
+    merge.losses = c.Space<float>(loss.rows * sizes.values);
     c.Run(summarize);
     c.Run(merge);
     c.Run(gradient);
     auto& found = results[defers ? 1 : 0];
-    found.push_back(c.Read(reinterpret_cast<const uint32_t*>(merge.losses), loss.rows));
+    found.push_back(
+        c.Read(reinterpret_cast<const uint32_t*>(merge.losses), loss.rows * sizes.values));
     for (const float* logits : std::span(gradient.logits, heads))
       found.push_back(c.Read(reinterpret_cast<const uint32_t*>(logits), loss.rows * classes));
   }
@@ -189,9 +187,9 @@ void RunHardProduct(Case& c, int64_t rows, int64_t columns, int64_t depth) {
 
 std::vector<Suite> ExactSuites() {
   return {
-      {"exact_products", ExactProducts, 240, 0x04b574dc4753dbac},
-      {"exact_gradients", ExactGradients, 90, 0x19c56a302432a65b},
-      {"exact_logits", ExactLogits, 60, 0xf29e6364094fdbe8},
+      {"exact_products", ExactProducts, 240, 0x8d6ed88bcffceed7},
+      {"exact_gradients", ExactGradients, 90, 0xbb24cc6b4dee828a},
+      {"exact_logits", ExactLogits, 60, 0xea7ad8ac94b1a7a0},
   };
 }
 

@@ -20,7 +20,7 @@ bool HaveSameBits(const Values& a, const Values& b) {
 HeadLoss AnyShape(Case& c, HeadFormula formula) {
   const auto classes =
       c.OneIn(2)
-          ? c.Size(kBlock)
+          ? std::max<int64_t>(c.Size(kBlock), 1)
           : c.OneOf<int64_t>({4095, 4096, 4097, 5123, 8192, 8193, 12'290, 20'481, 28'672, 50'257});
   return {.formula = formula, .rows = c.Size(kMost / 2 / (classes + 64) + 2), .classes = classes};
 }
@@ -56,27 +56,29 @@ struct HeadResults {
   std::vector<int64_t> predictions;
   int64_t correct = 0;
   std::vector<Values> gradients;  // The logits of a head whose gradient is not wanted.
+  const float* normalizers = nullptr;
 };
 
 // Takes each head's whole [rows, classes].
 HeadResults RunHead(Case& c, const HeadLoss& loss, const std::vector<Values>& logits,
-                    Upstream upstream, int unwanted = -1) {
-  const int64_t block_floats = loss.rows * SummaryFloats(loss.formula);
+                    Upstream upstream, int unwanted = -1, LogitShape shape = {}) {
+  const HeadSizes sizes = SizesOf(loss.formula);
+  const int64_t block_floats = loss.rows * sizes.summary;
   auto* const summaries = c.Space<float>(CeilDiv(loss.classes, kBlock) * block_floats);
   const bool predicts = loss.formula == HeadFormula::kCrossEntropy;
-  const MergeBlocks merge = {
-      .loss = loss,
-      .summaries = summaries,
-      .normalizers = c.Space<float>(loss.rows * NormalizerFloats(loss.formula)),
-      .losses = c.Space<float>(loss.rows),
-      .predictions = predicts ? c.Space<int64_t>(loss.rows) : nullptr,
-      .correct = c.Int64s({0})};
+  const MergeBlocks merge = {.loss = loss,
+                             .summaries = summaries,
+                             .normalizers = c.Space<float>(loss.rows * sizes.normalizer),
+                             .losses = c.Space<float>(loss.rows * sizes.values),
+                             .predictions = predicts ? c.Space<int64_t>(loss.rows) : nullptr,
+                             .correct = c.Int64s({0})};
   std::vector<BlockGradient> blocks;
   for (int64_t first = 0; first < loss.classes; first += kBlock) {
     BlockGradient block = {.loss = loss,
                            .block = first / kBlock,
                            .normalizers = merge.normalizers,
-                           .upstream = upstream};
+                           .upstream = upstream,
+                           .shapes = {shape, shape}};
     for (int head = 0; head < std::ssize(logits); ++head) {
       Values part;
       for (int64_t row = 0; row < loss.rows; ++row) {
@@ -94,9 +96,9 @@ HeadResults RunHead(Case& c, const HeadLoss& loss, const std::vector<Values>& lo
   }
   c.Run(merge);
 
-  HeadResults results = {c.Read(merge.losses, loss.rows),
+  HeadResults results = {c.Read(merge.losses, loss.rows * sizes.values),
                          c.Read(merge.predictions, predicts ? loss.rows : 0),
-                         c.Read(merge.correct, 1)[0], logits};
+                         c.Read(merge.correct, 1)[0], logits, merge.normalizers};
   for (const BlockGradient& block : blocks) {
     c.Run(block);
     const int64_t first = block.block * kBlock;
@@ -127,10 +129,8 @@ void HeadCrossEntropies(Case& c) {
 
   std::vector<int64_t> labels = c.Labels(loss.classes, loss.rows);
   for (int64_t row = 0; row < loss.rows; ++row) {
-    if (loss.classes > 0 && c.OneIn(3)) labels[row] = predictions[row];
+    if (c.OneIn(3) || labels[row] == kIgnored) labels[row] = predictions[row];
   }
-  loss.ignore_index = c.OneOf<int64_t>({kIgnored, kIgnored, 0, INT64_MIN});
-  std::ranges::replace(labels, kIgnored, loss.ignore_index);
   loss.targets = c.Int64s(labels);
   if (c.OneIn(2)) loss.class_weights = c.Floats(loss.classes, 0, 2);
   loss.smoothing = c.OneOf({0.0F, 0.0F, 0.1F, 1.0F});
@@ -143,7 +143,7 @@ void HeadCrossEntropies(Case& c) {
                               .classes = loss.classes,
                               .targets = loss.targets,
                               .class_weights = loss.class_weights,
-                              .ignore_index = loss.ignore_index,
+                              .ignore_index = kIgnored,
                               .smoothing = loss.smoothing,
                               .upstream = upstream,
                               .losses = c.Space<float>(loss.rows, Promise::kNothing),
@@ -159,11 +159,32 @@ void HeadCrossEntropies(Case& c) {
 void HeadDivergences(Case& c) {
   HeadLoss loss = AnyShape(c, HeadFormula::kKlDiv);
   const std::vector<Values> logits = {AwkwardLogits(c, loss), AwkwardLogits(c, loss)};
-  if (c.OneIn(2)) loss.targets = c.Int64s(c.ValuesBelow(2, loss.rows));
   loss.inverse_temperature = c.OneOf({1.0F, 0.3F});
   const Upstream upstream = c.AnyUpstream(loss.rows);
   const int unwanted = c.OneOf({-1, 0, 1});
   RunHead(c, loss, logits, upstream, unwanted);
+}
+
+// The Python tests hold these to float64.
+void HeadsWithOptions(Case& c) {
+  HeadLoss loss = AnyShape(
+      c, c.OneOf({HeadFormula::kCrossEntropy, HeadFormula::kLogProbs, HeadFormula::kKlDiv}));
+  std::vector<Values> logits = {AwkwardLogits(c, loss)};
+  const LogitShape shape = {c.OneOf({1.0F, 0.3F}), c.OneOf({0.0F, 100.0F})};
+  loss.inverse_temperature = c.OneOf({1.0F, 0.3F});
+  loss.z_loss = c.OneOf({0.0F, 1e-3F});
+  loss.smoothing = c.OneOf({0.0F, 0.1F});
+  loss.targets = c.Int64s(c.ValuesBelow(loss.classes, loss.rows));
+  if (c.OneIn(2)) loss.class_weights = c.Floats(loss.classes, 0, 2);
+  if (loss.formula == HeadFormula::kKlDiv) logits.push_back(AwkwardLogits(c, loss));
+  const Upstream upstream = c.AnyUpstream(loss.rows * SizesOf(loss.formula).values);
+  const HeadResults results = RunHead(c, loss, logits, upstream, -1, shape);
+  if (loss.formula != HeadFormula::kKlDiv) return;
+  loss.formula = HeadFormula::kMixture;
+  loss.softmaxes = results.normalizers;
+  loss.teacher_share = c.OneOf({0.5F, 0.125F});
+  loss.student_share = 1 - loss.teacher_share;
+  RunHead(c, loss, logits, upstream, c.OneOf({-1, 0, 1}), shape);
 }
 
 std::vector<double> LogSoftmax(const Values& logits, double cooling) {
@@ -259,7 +280,6 @@ void CrossEntropiesAgainstFloat64(Case& c) {
     weights[i] = weighs_all || logits[i] > -kInfinity ? static_cast<float>(1 + i % 3) : 0.0F;
   const int64_t target = c.Below(loss.classes);
   loss.targets = c.Int64s({target});
-  loss.ignore_index = kIgnored;
   loss.class_weights = {c.Copy(weights)};
   loss.smoothing = c.OneOf({0.0F, 0.25F});
   const HeadResults results = RunHead(c, loss, {logits}, {{c.Copy<float>({1})}});
@@ -283,12 +303,12 @@ void CrossEntropiesAgainstFloat64(Case& c) {
 
 // Normalizers may come from a client.
 void AnyNormalizers(Case& c) {
-  HeadLoss loss = {.formula = c.OneOf({HeadFormula::kCrossEntropy, HeadFormula::kKlDiv}),
+  HeadLoss loss = {.formula = static_cast<HeadFormula>(c.Below(4)),
                    .rows = c.Size(16),
                    .classes = 1 + c.Size(kBlock - 1)};
   loss.targets = c.Int64s(c.ValuesBelow(loss.classes, loss.rows));
   const std::vector<int64_t> drawn =
-      c.ValuesBelow(int64_t{1} << 32, loss.rows * NormalizerFloats(loss.formula));
+      c.ValuesBelow(int64_t{1} << 32, loss.rows * SizesOf(loss.formula).normalizer);
   const uint32_t* const bits = c.Copy(std::vector<uint32_t>(drawn.begin(), drawn.end()));
   const int64_t count = loss.rows * loss.classes;
   c.Run(BlockGradient{.loss = loss,
@@ -296,18 +316,19 @@ void AnyNormalizers(Case& c) {
                       .wanted = {true, true},
                       .normalizers = c.OneIn(2) ? c.Floats32(std::ssize(drawn))
                                                 : reinterpret_cast<const float*>(bits),
-                      .upstream = c.AnyUpstream(loss.rows)});
+                      .upstream = c.AnyUpstream(loss.rows * SizesOf(loss.formula).values)});
 }
 
 }  // namespace
 
 std::vector<Suite> HeadSuites() {
   return {
-      {"head_cross_entropies", HeadCrossEntropies, 240, 0x07df051ba98ee052},
-      {"head_divergences", HeadDivergences, 150, 0xd962a52ede87d051},
+      {"head_cross_entropies", HeadCrossEntropies, 240, 0x8c01a03f185b29e9},
+      {"head_divergences", HeadDivergences, 150, 0xcc367a6421555eb2},
+      {"heads_with_options", HeadsWithOptions, 180, 0xa4e80202690c92df},
       {"cross_entropies_against_float64", CrossEntropiesAgainstFloat64, 45, 0x5e9c2f57657dc7ec},
       {"divergences_against_float64", DivergencesAgainstFloat64, 90, 0xf50c09fc030cc3b4},
-      {"any_normalizers", AnyNormalizers, 45, 0x06f3877e68ee29f2},
+      {"any_normalizers", AnyNormalizers, 45, 0x0fe0c81284532cf7},
   };
 }
 

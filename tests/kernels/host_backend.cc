@@ -21,6 +21,12 @@ class Runner {
   }
   void operator()(const MergeBlocks& args) { Run(args, {0, args.loss.rows}); }
   void operator()(const BlockGradient& args) { kernels_.block_gradient(args, {0, args.loss.rows}); }
+  void operator()(const ShapeLogits& args) { kernels_.shape_logits(args, {0, args.rows}); }
+  void operator()(const BendTargets& args) { Run(args, {0, args.rows}); }
+  void operator()(const KeepLargest& args) { kernels_.keep_largest(args, {0, args.rows}); }
+  void operator()(const SortLargest& args) { Run(args, {0, args.rows}); }
+  void operator()(const CountKept& args) { Run(args); }
+  void operator()(const ListKept& args) { Run(args); }
   void operator()(const NumberRows& args) { Run(args, {0, args.lookup.count}); }
   void operator()(const CountBelow& args) { Run(args); }
   void operator()(const ResetBounds& args) { Run(args); }

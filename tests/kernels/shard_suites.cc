@@ -1,6 +1,7 @@
 // Cases for the primitives that work on a range of a tensor's rows.
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "tests/kernels/suites.h"
@@ -34,14 +35,16 @@ void CopiedRows(Case& c) {
   const int64_t in_stride = c.OneIn(8) ? 0 : width + c.OneOf({0, 1, 4});
   const int64_t out_stride = width + c.OneOf({0, 3, 8});
   const auto extent = [&](int64_t stride) { return rows == 0 ? 0 : (rows - 1) * stride + width; };
+  std::vector<int64_t> reversed(rows);
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
   c.Run(CopyRows{.in = c.Floats(extent(in_stride)),
                  .in_stride = in_stride,
                  .rows = rows,
                  .width = width,
                  .out = c.Out(extent(out_stride)),
                  .out_stride = out_stride,
-                 .targets = c.OneIn(3) ? nullptr : c.Int64s(c.Labels(9, rows)),
-                 .ignore_index = kIgnored});
+                 .in_rows = c.OneIn(2) ? nullptr : c.Int64s(c.ValuesBelow(rows, rows)),
+                 .out_rows = c.OneIn(2) ? nullptr : c.Int64s(reversed)});
 }
 
 void SquaredLengths(Case& c) {
@@ -166,7 +169,7 @@ void GradientsOfShards(Case& c) {
 std::vector<Suite> ShardSuites() {
   return {
       {"later_samples", LaterSamples, 45, 0x6082ab6f3080619d},
-      {"copied_rows", CopiedRows, 120, 0x6f66afafad871020},
+      {"copied_rows", CopiedRows, 120, 0xd14e99091d18a434},
       {"squared_lengths", SquaredLengths, 60, 0x9b85acb4d160a5a3},
       {"numbered_rows", NumberedRows, 60, 0x14b1785a0c1858f6},
       {"gradients_of_shards", GradientsOfShards, 150, 0x8045d3f6cb33ad9d},

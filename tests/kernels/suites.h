@@ -24,6 +24,7 @@ struct Suite {
 std::vector<Suite> BasicSuites();
 std::vector<Suite> LossSuites();
 std::vector<Suite> HeadSuites();
+std::vector<Suite> LogitSuites();
 std::vector<Suite> ExactSuites();
 std::vector<Suite> ShardSuites();
 std::vector<Suite> TrainingSuites();
@@ -35,6 +36,7 @@ inline std::vector<Suite> AllSuites() {
   std::vector<Suite> suites = BasicSuites();
   for (const Suite& suite : LossSuites()) suites.push_back(suite);
   for (const Suite& suite : HeadSuites()) suites.push_back(suite);
+  for (const Suite& suite : LogitSuites()) suites.push_back(suite);
   for (const Suite& suite : ExactSuites()) suites.push_back(suite);
   for (const Suite& suite : ShardSuites()) suites.push_back(suite);
   for (const Suite& suite : TrainingSuites()) suites.push_back(suite);

@@ -73,11 +73,10 @@ def gradient_parts(upstream, other, precision, outliers):
 
 
 def gradients(upstream, input, weight, precision, target=None):
-    """Of the input and the weight. A negative target is ignored."""
+    """Of the input and the weight."""
     outliers = np.zeros(upstream.shape, bool)
     if target is not None:
         outliers = target[:, None] == np.arange(len(weight))
-        input = np.where(target[:, None] < 0, F32(0), input)
     return (
         in_pairs(gradient_parts(upstream, weight, precision, outliers)),
         in_order(gradient_parts(upstream.T, input, precision, outliers.T)),

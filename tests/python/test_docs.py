@@ -57,6 +57,11 @@ def test_the_example_of_remote_weights(execute, capsys):
     assert capsys.readouterr().out == "torch.Size([1002, 16]) 0.0\n"
 
 
+def test_the_example_of_heads(execute):
+    (code,) = blocks("docs/heads.md", "python")
+    execute(code + "assert classes.shape == (32, 5) and (entropy > 0).all() and reverse_kl > 0")
+
+
 def test_the_example_of_precision(execute):
     (code,) = blocks("docs/precision.md", "python")
     execute(code + "assert 7 < loss < 10")

@@ -79,9 +79,8 @@ def test_linear_cross_entropy_is_linear_and_then_cross_entropy(client, shape):
         assert fused.output.tobytes() == loss.output.tobytes()
         assert fused.grads["input"].tobytes() == back["input"].tobytes()
         assert fused.extras["correct"] == loss.extras["correct"]
-        np.testing.assert_array_equal(
-            fused.extras["prediction"], logits.argmax(1).reshape(rows), strict=True
-        )
+        predicted = np.where(arguments["target"] < 0, -1, logits.argmax(1).reshape(rows))
+        np.testing.assert_array_equal(fused.extras["prediction"], predicted, strict=True)
         assert fused.grads["linear_bias"].tobytes() == back["bias"].tobytes()
         # Past 1,024 rows, the fused chain is longer than a segment.
         allowed = 0 if len(logits) <= 1024 else 1e-5 * np.abs(back["weight"]).max()
@@ -129,8 +128,6 @@ def test_an_ignored_row_changes_nothing_whatever_it_holds(client, op, make, wrt)
     for name in {"input", "teacher_input"} & set(arguments):
         arguments[name][1, :3] = [np.nan, np.inf, -np.inf]
     spoilt = client.compute(op, arguments, wrt=wrt)
-    for result in (clean, spoilt):
-        result.extras.pop("prediction", None)
     assert bits(spoilt) == bits(clean)
     assert clean.extras["denominator"] == 4
     assert not clean.grads["input"][1].any()

@@ -111,12 +111,16 @@ def test_a_head_has_the_documented_bits(client, precision, dtype, shape):
     plain = client.compute(
         "cross_entropy", {"input": logits, "target": arguments["target"]}, wrt=["input"]
     )
-    expected = exact.gradients(plain.grads["input"], x, w, precision, arguments["target"])
+    kept = arguments["target"] >= 0
+    expected = exact.gradients(
+        plain.grads["input"][kept], x[kept], w, precision, arguments["target"][kept]
+    )
 
     options = {"precision": precision}
     result = client.compute("linear_cross_entropy", arguments, options, wrt=HEAD_GRADIENTS)
     assert_same(result.output, plain.output)
-    assert_same(result.grads["input"], expected[0])
+    assert_same(result.grads["input"][kept], expected[0])
+    assert not result.grads["input"][~kept].any()
     assert_same(result.grads["linear_weight"], expected[1])
     layer = {
         "input": np.ones((len(x), 1), F32),

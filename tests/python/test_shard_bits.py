@@ -88,6 +88,44 @@ def linear_kl_div(draw):
     return weights, others, options | {"temperature": draw.pick(1, 2.5)}, upstream
 
 
+def linear_log_probs(draw):
+    weights, others, options, _ = linear_cross_entropy(draw)
+    others.pop("weight", None)
+    del options["reduction"], options["label_smoothing"]
+    return weights, others, options | {"temperature": 0.7}, draw.floats(len(others["input"]), 2)
+
+
+def linear_topk(draw):
+    weights, others, options, _ = linear_log_probs(draw)
+    del others["target"]
+    k = min(draw.pick(1, 5, 100), len(weights["linear_weight"]))
+    return weights, others, {"k": k, "max_workspace_bytes": options["max_workspace_bytes"]}, None
+
+
+@pytest.mark.parametrize("seed", range(24, 36))
+@pytest.mark.parametrize(
+    "make", [linear_cross_entropy, linear_kl_div, linear_log_probs, linear_topk]
+)
+def test_a_head_with_options_has_one_devices_bits(layouts, make, seed):
+    draw = Draw(seed)
+    weights, others, options, upstream = make(draw)
+    options |= {"logit_scale": draw.pick(1, 4), "softcap": draw.pick(None, 3)}
+    options["precision"] = draw.pick("highest", "highest", "high", "medium")
+    if options["max_workspace_bytes"]:
+        options["max_workspace_bytes"] *= 2 if options["precision"] == "highest" else 16
+    if make is linear_kl_div:
+        padded = len(weights["teacher_weight"]) + draw.pick(0, 9, 2 * BLOCK, 5 * BLOCK)
+        weights["teacher_weight"] = draw.floats(padded, 5)
+        draw.pick(weights, others)["teacher_bias"] = draw.floats(padded)
+        draw.pick(weights, others, {})["linear_bias"] = draw.floats(len(weights["linear_weight"]))
+        options |= {"beta": draw.pick(0, 0.3, 1), "teacher_softcap": draw.pick(None, 2)}
+    else:
+        options["normalize"] = draw.pick(False, True, True)
+    if make is linear_cross_entropy:
+        options |= {"z_loss": 0.01, "arc_margin": 0.5 * options["normalize"]}
+    compare_layouts(layouts, draw, make.__name__, weights, others, options, upstream)
+
+
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize(
     "make", [embedding, embedding_bag, linear, linear_cross_entropy, linear_kl_div]
@@ -115,7 +153,7 @@ def compare_layouts(layouts, draw, op, weights, others, options, upstream):
         if array.dtype.kind not in "ib" and (name, op) != ("weight", "linear_cross_entropy")
     ]
     wrt = [name for name in differentiable if draw.pick(True, True, True, False)] or differentiable
-    asked = {"wrt": wrt, "grad_output": upstream}
+    asked = {} if upstream is None else {"wrt": wrt, "grad_output": upstream}
     with layouts.connect() as client:
         forward = client.compute(op, weights | others, options, device="cpu:0")
         whole = client.compute(op, weights | others, options, device="cpu:0", **asked)
@@ -124,6 +162,8 @@ def compare_layouts(layouts, draw, op, weights, others, options, upstream):
             arguments = others | {n: client.put(None, w, sharded=True) for n, w in weights.items()}
             home = {"device": draw.pick(*devices)}
             assert bits(client.compute(op, arguments, options, **home)) == bits(forward), pool
+            if not asked:
+                continue
             assert bits(client.compute(op, arguments, options, **home, **asked)) == bits(whole), (
                 pool
             )

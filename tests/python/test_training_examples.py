@@ -1,10 +1,11 @@
-"""The three training examples learn, and take the steps that plain PyTorch would."""
+"""The training examples learn, and take the steps that plain PyTorch would."""
 
 import re
 
 import pytest
 import torch
 
+import distillation
 import language_model
 import recommender
 import reid
@@ -30,13 +31,17 @@ def train(model, optimizer, batches):
     return losses
 
 
-def hold_to_pytorch(lt, build, batches, name):
+def hold_to_pytorch(lt, build, batches, name, lr=0.5):
     torch.manual_seed(0)
     ours, theirs = twin(build)
     start = ours.head.linear.weight.pull()
     assert_near(
         *(
-            train(model, getattr(optim, name)(model.parameters(), **OPTIMIZERS[name]), batches)
+            train(
+                model,
+                getattr(optim, name)(model.parameters(), **OPTIMIZERS[name] | {"lr": lr}),
+                batches,
+            )
             for model, optim in [(ours, lt.optim), (theirs, torch.optim)]
         )
     )
@@ -48,7 +53,7 @@ def hold_to_pytorch(lt, build, batches, name):
 def test_reid_follows_pytorch(lt, name):
     (images, labels), _ = reid.split_digits()
     batches = list(reid.batches(images, labels, 5))
-    hold_to_pytorch(lt, lambda: reid.ReID(reid.balancing_weights(labels)), batches, name)
+    hold_to_pytorch(lt, reid.ReID, batches, name, lr=0.05)  # Its own: the head's scale is 16.
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -80,7 +85,27 @@ def test_the_recommenders_two_processes_follow_pytorch(lt, server, tmp_path, nam
 
 def test_reid_learns_the_digits(server):
     printed = run_python(ROOT / "examples/reid.py", server.address)
-    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 90
+    accuracy, first, of_five = map(float, re.findall(r"([\d.]+)%", printed))
+    assert min(accuracy, first) > 90
+    assert of_five >= first
+
+
+def test_distillation_starts_at_pytorchs_reverse_kl_and_lowers_it(server):
+    losses = losses_in(run_python(ROOT / "examples/distillation.py", server.address))
+    with torch.no_grad():
+        student, teacher = (
+            distillation.load(name)(distillation.pages()).logits.double().log_softmax(-1)
+            for name in (distillation.STUDENT, distillation.TEACHER)
+        )
+    expected = (student.exp() * (student - teacher)).sum(-1).mean().item()
+    assert losses[0] == pytest.approx(expected, abs=2e-4)
+    assert losses[-1] < 0.7 * losses[0]
+
+
+def test_a_step_of_grpo_raises_its_objective(server):
+    printed = run_python(ROOT / "examples/grpo.py", server.address)
+    before, after = map(float, re.findall(r"-?\d\.\d+", printed))
+    assert after > before + 0.02
 
 
 @pytest.mark.parametrize("example", ["language_model", "recommender"])

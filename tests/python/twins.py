@@ -3,7 +3,6 @@
 import copy
 
 import torch
-import torch.nn.functional as F
 
 import definitions
 import lossd.torch as lt
@@ -19,9 +18,10 @@ class Head(torch.nn.Module):
         self.options = options
 
     def forward(self, input, target):
-        logits = self.linear(input).flatten(0, -2)
-        loss = F.cross_entropy(logits, target.flatten(), self.weight, **self.options)
-        return loss.view(target.shape) if loss.dim() else loss
+        layer = self.linear
+        return definitions.linear_cross_entropy(
+            input, layer.weight, target, layer.bias, weight=self.weight, **self.options
+        )
 
 
 class Triplet(torch.nn.Module):
@@ -50,7 +50,8 @@ def local(ours):
             return torch.nn.Linear(ours.in_features, ours.out_features, ours.bias is not None)
         case lt.nn.LinearCrossEntropyLoss():
             sizes = ours.linear.in_features, ours.num_classes, ours.linear.bias is not None
-            options = {"reduction": ours.reduction, "label_smoothing": ours.label_smoothing}
+            names = ["reduction", "label_smoothing", "normalize", "arc_margin", "logit_scale"]
+            options = {name: getattr(ours, name) for name in names}
             return Head(*sizes, ours.weight, **options)
         case lt.nn.BatchHardTripletLoss():
             return Triplet()

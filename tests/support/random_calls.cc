@@ -30,6 +30,8 @@ Call RandomCalls::Make(const std::string& op) {
       {"triplet_margin_loss", &RandomCalls::TripletMarginLoss},
       {"batch_hard_triplet_loss", &RandomCalls::BatchHardTripletLoss},
       {"linear_cross_entropy", &RandomCalls::LinearCrossEntropy},
+      {"linear_log_probs", &RandomCalls::LinearLogProbs},
+      {"linear_topk", &RandomCalls::LinearTopk},
       {"linear_kl_div", &RandomCalls::LinearKlDiv}};
   return (this->*makers.at(op))();
 }

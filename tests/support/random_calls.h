@@ -18,6 +18,8 @@ class RandomCalls {
   explicit RandomCalls(uint64_t seed);
 
   Call Make(const std::string& op);
+  // Gives the call of a head some of the options that change its logits or its formula.
+  void AddHeadOptions(Call& call);
 
   InlineTensor Floats(const Shape& shape, DType dtype, double lowest, double highest);
 
@@ -37,6 +39,8 @@ class RandomCalls {
   Call BatchHardTripletLoss();
   Call LinearCrossEntropy();
   Call LinearKlDiv();
+  Call LinearLogProbs();
+  Call LinearTopk();
 
   int64_t Below(int64_t bound) { return static_cast<int64_t>(random_() % bound); }
   bool OneIn(int64_t count) { return Below(count) == 0; }

@@ -182,4 +182,52 @@ Call RandomCalls::LinearKlDiv() {
                  rows);
 }
 
+Call RandomCalls::LinearLogProbs() {
+  Shape rows;
+  int64_t classes = 0;
+  Call call = Head("linear_log_probs", rows, classes);
+  call.arguments.push_back({"target", Labels(rows, classes)});
+  if (OneIn(2)) call.arguments.push_back({"linear_bias", AnyFloats({classes})});
+  call.options["temperature"] = OneOf({1.0, 3.0, 0.1});
+  rows.push_back(2);
+  AskForGradients(call, {"input", "linear_weight", "linear_bias"}, rows);
+  return call;
+}
+
+Call RandomCalls::LinearTopk() {
+  Shape rows;
+  int64_t classes = 0;
+  Call call = Head("linear_topk", rows, classes);
+  if (OneIn(2)) call.arguments.push_back({"linear_bias", AnyFloats({classes})});
+  call.options["k"] = Size(std::min<int64_t>(classes, 129));
+  return call;
+}
+
+void RandomCalls::AddHeadOptions(Call& call) {
+  const auto maybe = [&](const std::string& name, double value) {
+    if (OneIn(2)) call.options[name] = value;
+  };
+  call.options["precision"] = std::string(OneOf({"highest", "highest", "high", "medium"}));
+  maybe("logit_scale", OneOf({0.0625, 30.0}));
+  maybe("softcap", OneOf({0.5, 30.0}));
+  if (call.op == "linear_kl_div") {
+    maybe("teacher_logit_scale", 3);
+    maybe("teacher_softcap", 2);
+    call.options["beta"] = OneOf({0.0, 1.0, 0.5, 0.1});
+    const int64_t classes = std::get<InlineTensor>(call.arguments[1].source).shape[0];
+    for (const char* name : {"linear_bias", "teacher_bias"}) {
+      if (OneIn(2)) continue;
+      call.arguments.push_back({name, AnyFloats({classes})});
+      if (!call.wrt.empty()) call.wrt.emplace_back(name);
+    }
+    return;
+  }
+  if (call.op == "linear_cross_entropy") maybe("z_loss", 0.01);
+  if (OneIn(2)) return;
+  call.options["normalize"] = true;
+  if (call.op != "linear_cross_entropy") return;
+  maybe("arc_margin", OneOf({0.5, 2.0}));
+  maybe("cos_margin", 0.35);
+}
+
 }  // namespace lossd::server

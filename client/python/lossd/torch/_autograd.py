@@ -32,7 +32,7 @@ _Slot: TypeAlias = tuple[int, str]
 _Tensors: TypeAlias = dict[_Slot, torch.Tensor]
 
 # Their backward pass needs one product less, given the forward pass's normalizers.
-_HEADS = {"linear_cross_entropy", "linear_kl_div"}
+_HEADS = {"linear_cross_entropy", "linear_kl_div", "linear_log_probs"}
 _LOOKUPS = {"embedding", "embedding_bag"}
 _MOST_CALLS = 1024  # Of one request.
 # The gradient of a weight that has no optimizer is downloaded up to this size, and else not made.
@@ -310,3 +310,23 @@ def call(
     on_mismatch: OnMismatch,
 ) -> torch.Tensor:
     return call_all([Call(op, arguments, options, device=device, on_mismatch=on_mismatch)])[0]
+
+
+@eagerly
+def call_without_gradient(one: Call) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """Its output and its extras."""
+
+    def sent(value: object) -> object:
+        if _is_weight(value):
+            return value.resident
+        return value._as_local() if isinstance(value, StandIn) else value
+
+    placed = {name: on(None, value) for name, value in one.arguments.items() if value is not None}
+    devices = (p.value.device for p in placed.values() if isinstance(p.value, torch.Tensor))
+    home = next(devices, torch.device("cpu"))
+    arguments = {name: replace(p, value=sent(p.value)) for name, p in placed.items()}
+    (result,) = get_client().compute_all(
+        [replace(one, arguments=arguments, results_on=results_on(home))]
+    )
+    extras = {name: to_torch(extra, home) for name, extra in result.extras.items()}
+    return to_torch(result.output, home), extras

@@ -15,14 +15,14 @@ from lossd._placed import on
 from lossd._resident import Resident
 from lossd.torch import functional
 from lossd.torch._autograd import Argument
+from lossd.torch._head_functions import Formula, TopK, flat_cross_entropy
 from lossd.torch._layers import Linear
 from lossd.torch._maker import IfExists, Maker, Weights, sizes_of
 from lossd.torch._module import built_at
 from lossd.torch._parameter import RemoteParameter
 from lossd.torch._references import is_reference
 from lossd.torch._resident_module import Pretrained, ResidentModule
-from lossd.torch._state import get_client
-from lossd.torch._tensors import eagerly, to_torch
+from lossd.torch._tensors import eagerly
 
 _Stock: Any = getattr(torch.nn, "LinearCrossEntropyLoss", torch.nn.Module)  # Older ones lack it.
 
@@ -50,6 +50,12 @@ class LinearCrossEntropyLoss(_Stock):  # type: ignore[misc]
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
         options: object = None,
+        normalize: bool = False,
+        arc_margin: float = 0.0,
+        cos_margin: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
         precision: str = "highest",
         max_workspace_bytes: int | None = None,
         on_mismatch: OnMismatch = "error",
@@ -64,6 +70,12 @@ class LinearCrossEntropyLoss(_Stock):  # type: ignore[misc]
         self.ignore_index = ignore_index
         self.label_smoothing = label_smoothing
         self.options = options
+        self.normalize = normalize
+        self.arc_margin = arc_margin
+        self.cos_margin = cos_margin
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.z_loss = z_loss
         self.precision = precision
         self.max_workspace_bytes = max_workspace_bytes
         self.on_mismatch = on_mismatch
@@ -124,7 +136,7 @@ class LinearCrossEntropyLoss(_Stock):  # type: ignore[misc]
     @eagerly
     def forward(self, input: Argument, target: Argument) -> torch.Tensor:
         weight = self.weight
-        return functional._linear_cross_entropy(
+        return flat_cross_entropy(
             input,
             self.linear.weight,
             target,
@@ -134,6 +146,14 @@ class LinearCrossEntropyLoss(_Stock):  # type: ignore[misc]
             reduction=self.reduction,
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,
+            formula=Formula(
+                self.normalize,
+                self.arc_margin,
+                self.cos_margin,
+                self.logit_scale,
+                self.softcap,
+                self.z_loss,
+            ),
             precision=self.precision,
             max_workspace_bytes=self.max_workspace_bytes,
             device=None,
@@ -146,15 +166,25 @@ class LinearCrossEntropyLoss(_Stock):  # type: ignore[misc]
         if self.out_features:
             logits = self.linear(input).detach().unflatten(-1, (-1, *self.out_features))
             return logits.argmax(input.dim() - 1)  # type: ignore[no-any-return]
-        layer = {"linear_weight": self.linear.weight, "linear_bias": self.linear.bias}
-        arguments = {
-            "input": input,
-            "target": torch.zeros(input.shape[:-1], dtype=torch.uint8, device="cpu"),
-            **{name: getattr(tensor, "resident", tensor) for name, tensor in layer.items()},
-        }
-        options = {"precision": self.precision, "max_workspace_bytes": self.max_workspace_bytes}
-        result = get_client().compute("linear_cross_entropy", arguments, options)
-        return to_torch(result.extras["prediction"], input.device)
+        return self.topk(input, 1).indices.squeeze(-1)
+
+    @eagerly
+    def topk(self, input: Argument, k: int) -> TopK:
+        """Each row's k largest logits, without any margin, and their classes."""
+        if self.out_features:
+            raise ValueError("topk() needs a head without out_features. Rank what .linear gives.")
+        return functional.linear_topk(
+            input,
+            self.linear.weight,
+            self.linear.bias,
+            k=k,
+            normalize=self.normalize,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            precision=self.precision,
+            max_workspace_bytes=self.max_workspace_bytes,
+            on_mismatch=self.on_mismatch,
+        )
 
 
 def _migrate_keys(
@@ -177,9 +207,11 @@ def _migrate_keys(
 
 
 class LinearKLDivLoss(ResidentModule):
-    """`functional.linear_kl_div`. `teacher_weight` is frozen, and is uploaded if it is local."""
+    """`functional.linear_kl_div`. The teacher's weights are frozen, and uploaded if local."""
 
+    bias: RemoteParameter | None
     teacher_weight: RemoteParameter
+    teacher_bias: RemoteParameter | None
 
     def __init__(
         self,
@@ -189,7 +221,14 @@ class LinearKLDivLoss(ResidentModule):
         device: object = None,
         dtype: torch.dtype | None = None,
         *,
+        bias: bool = False,
+        teacher_bias: Weights | None = None,
         temperature: float = 1.0,
+        beta: float = 0.0,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        teacher_logit_scale: float = 1.0,
+        teacher_softcap: float | None = None,
         reduction: str = "mean",
         precision: str = "highest",
         max_workspace_bytes: int | None = None,
@@ -205,6 +244,11 @@ class LinearKLDivLoss(ResidentModule):
         self.in_features = in_features
         self.num_classes = num_classes
         self.temperature = temperature
+        self.beta = beta
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.teacher_logit_scale = teacher_logit_scale
+        self.teacher_softcap = teacher_softcap
         self.reduction = reduction
         self.precision = precision
         self.max_workspace_bytes = max_workspace_bytes
@@ -212,16 +256,26 @@ class LinearKLDivLoss(ResidentModule):
         teacher = getattr(teacher_weight, "resident", teacher_weight)
         beside = teacher if isinstance(teacher, Resident) else None
         self._begin(Maker(name, if_exists, device, pool, sharded, dtype, seed, beside), on_mismatch)
-        self._make_layer(in_features, num_classes, False, _given)
+        for attribute in ("weight", "bias", "teacher_weight", "teacher_bias"):
+            self.register_parameter(attribute, None)
+        self._make_layer(in_features, num_classes, bias, _given)
         self._give("teacher_weight", teacher_weight, None)
+        if teacher_bias is not None:
+            self._give("teacher_bias", teacher_bias, None)
 
     @classmethod
     def from_pretrained(
-        cls, weight: Weights, teacher_weight: Weights, freeze: bool | None = None, **keywords: Any
+        cls,
+        weight: Weights,
+        teacher_weight: Weights,
+        freeze: bool | None = None,
+        *,
+        bias: Weights | None = None,
+        **keywords: Any,
     ) -> LinearKLDivLoss:
         """As Linear's, from a weight of [num_classes, in_features]."""
         classes, inputs = sizes_of("weight", weight)
-        given = Pretrained(weight, None, freeze)
+        given = Pretrained(weight, bias, freeze)
         return cls(inputs, classes, teacher_weight, _given=given, **keywords)
 
     @eagerly
@@ -234,7 +288,14 @@ class LinearKLDivLoss(ResidentModule):
             teacher_input,
             self.teacher_weight.detach(),
             mask,
+            linear_bias=self.bias,
+            teacher_bias=None if self.teacher_bias is None else self.teacher_bias.detach(),
             temperature=self.temperature,
+            beta=self.beta,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            teacher_logit_scale=self.teacher_logit_scale,
+            teacher_softcap=self.teacher_softcap,
             reduction=self.reduction,
             precision=self.precision,
             max_workspace_bytes=self.max_workspace_bytes,

@@ -52,6 +52,7 @@ class Maker:
     origin: str = ""
 
     def __post_init__(self) -> None:
+        self.has_made_a_name = False
         named = device_name(self.device)
         self.is_meta = named == "meta" or _are_new_parameters_meta()
         if named == "meta":
@@ -144,6 +145,7 @@ class Maker:
         found = None if self.if_exists == "replace" else _unless("TENSOR_NOT_FOUND", get, name)
         made = None if found else _unless("TENSOR_EXISTS", place, name)
         resident = found or made or get(name)  # Another rank may have come between.
+        self.has_made_a_name |= bool(made)
         steps = 0 if made else self._resume(resident, like, brought)
         parameter = RemoteParameter(resident, False)
         parameter._contents.is_resumed = steps > 0

@@ -18,6 +18,17 @@ def make_subclass(kind: type[T], tensor: torch.Tensor) -> T:
     return torch.Tensor._make_subclass(kind, tensor)
 
 
+def make_hollow(kind: type[T], like: torch.Tensor, device: torch.device) -> T:
+    """It has the layout of `like`, and no storage. Every operation reaches __torch_dispatch__."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    return cast(T, make(kind, like.shape, like.stride(), dtype=like.dtype, device=device))
+
+
+def is_from_ddp(tensor: torch.Tensor) -> bool:
+    """Whether it is the copy that DDP makes of each output when it looks for unused parameters."""
+    return type(tensor.grad_fn).__name__ == "_DDPSinkBackward"
+
+
 def unguarded() -> AbstractContextManager[None]:
     """Inside, a subclass of Tensor acts as the plain tensor that it is made of."""
     return torch._C.DisableTorchFunctionSubclass()

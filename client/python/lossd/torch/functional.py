@@ -7,16 +7,16 @@ must run it, and `on_mismatch`.
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from lossd._calls import OnMismatch
-from lossd._errors import local_error
-from lossd._placed import on
 from lossd.torch._autograd import Argument, call
+from lossd.torch._head_functions import (
+    linear_cross_entropy,
+    linear_kl_div,
+    linear_log_probs,
+    linear_topk,
+)
 from lossd.torch._private import legacy_reduction
 
 __all__ = [
@@ -32,6 +32,8 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_kl_div",
+    "linear_log_probs",
+    "linear_topk",
     "mse_loss",
     "nll_loss",
     "triplet_margin_loss",
@@ -297,147 +299,3 @@ def linear(
     """`input` times the transpose of `weight`, plus `bias`."""
     arguments = {"input": input, "weight": weight, "bias": bias}
     return call("linear", arguments, {"precision": precision}, device, on_mismatch)
-
-
-def linear_cross_entropy(
-    input: Argument,
-    linear_weight: Argument,
-    target: Argument,
-    *,
-    linear_bias: Argument | None = None,
-    weight: Argument | None = None,
-    reduction: str = "mean",
-    ignore_index: int | None = None,
-    label_smoothing: float = 0.0,
-    options: object = None,
-    precision: str = "highest",
-    max_workspace_bytes: int | None = None,
-    device: object = None,
-    on_mismatch: OnMismatch = "error",
-) -> Tensor:
-    """The cross entropy of a linear layer's logits. Against class indices they never exist whole.
-
-    The server chooses its own chunks, so `options` has no effect.
-    """
-    layer = on(None, linear_weight).value
-    out_features = tuple(layer.shape[1:-1]) if isinstance(layer, Tensor) else ()
-    if out_features:
-        linear_weight = _flattened(linear_weight, -2)
-        linear_bias = None if linear_bias is None else _flattened(linear_bias, -1)
-    return _linear_cross_entropy(
-        input,
-        linear_weight,
-        target,
-        linear_bias,
-        weight,
-        out_features=out_features,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        precision=precision,
-        max_workspace_bytes=max_workspace_bytes,
-        device=device,
-        on_mismatch=on_mismatch,
-    )
-
-
-def _flattened(argument: Argument, last_axis: int) -> Argument:
-    placed: Any = on(None, argument)
-    return on(placed.device, placed.value.flatten(0, last_axis), origin=placed.origin)
-
-
-def _linear_cross_entropy(
-    input: Argument,
-    linear_weight: Argument,
-    target: Argument,
-    linear_bias: Argument | None,
-    weight: Argument | None,
-    *,
-    out_features: tuple[int, ...],
-    reduction: str,
-    ignore_index: int | None,
-    label_smoothing: float,
-    precision: str,
-    max_workspace_bytes: int | None,
-    device: object,
-    on_mismatch: OnMismatch,
-) -> Tensor:
-    """`linear_weight` is a matrix, with a row for each class and place in `out_features`."""
-    options = {
-        "ignore_index": -100 if ignore_index is None else ignore_index,
-        "reduction": reduction,
-        "label_smoothing": label_smoothing,
-    }
-    has_probabilities = _is_like_logits(target, input, linear_weight, out_features)
-    if has_probabilities and ignore_index is not None:
-        message = "'ignore_index' is set, but 'target' holds probabilities."
-        raise local_error("INVALID_OPTION", ["ignore_index"], message, "leave it out.")
-    if has_probabilities or out_features:
-        logits = linear(
-            input,
-            linear_weight,
-            linear_bias,
-            precision=precision,
-            device=device,
-            on_mismatch=on_mismatch,
-        )
-        rows = logits.shape[:-1]
-        # The classes must be on the axis after the rows.
-        is_flattened = len(rows) > 1 and not out_features
-        if is_flattened:
-            logits, target = logits.flatten(0, -2), _flattened(target, -2)
-        logits = torch.unflatten(logits, -1, (-1, *out_features)) if out_features else logits
-        arguments = {"input": logits, "target": target, "weight": weight}
-        losses = call("cross_entropy", arguments, options, device, on_mismatch)
-        return losses.view(rows) if is_flattened and losses.dim() else losses
-    fused = {
-        "input": input,
-        "linear_weight": linear_weight,
-        "target": target,
-        "linear_bias": linear_bias,
-        "weight": weight,
-    }
-    options |= {"precision": precision, "max_workspace_bytes": max_workspace_bytes}
-    return call("linear_cross_entropy", fused, options, device, on_mismatch)
-
-
-def _is_like_logits(
-    target: Argument, input: Argument, linear_weight: Argument, out_features: tuple[int, ...]
-) -> bool:
-    targets, inputs, weights = (
-        tuple(getattr(on(None, each).value, "shape", ())) for each in (target, input, linear_weight)
-    )
-    if not weights:
-        return False
-    return targets == (*inputs[:-1], weights[0] // max(1, math.prod(out_features)), *out_features)
-
-
-def linear_kl_div(
-    input: Argument,
-    linear_weight: Argument,
-    teacher_input: Argument,
-    teacher_weight: Argument,
-    mask: Argument | None = None,
-    *,
-    temperature: float = 1.0,
-    reduction: str = "mean",
-    precision: str = "highest",
-    max_workspace_bytes: int | None = None,
-    device: object = None,
-    on_mismatch: OnMismatch = "error",
-) -> Tensor:
-    """KL(teacher || student) for each row, of two linear layers' logits over `temperature`."""
-    arguments = {
-        "input": input,
-        "linear_weight": linear_weight,
-        "teacher_input": teacher_input,
-        "teacher_weight": teacher_weight,
-        "mask": mask,
-    }
-    options = {
-        "temperature": temperature,
-        "reduction": reduction,
-        "precision": precision,
-        "max_workspace_bytes": max_workspace_bytes,
-    }
-    return call("linear_kl_div", arguments, options, device, on_mismatch)
