@@ -142,10 +142,10 @@ struct Unit {
   template <class Row>
   static LOSSD_INLINE float Evaluate(const RowLoss& args, Row& row, float upstream) {
     const float length = Sqrt(SquaredLength::Evaluate(args, row, upstream));
-    const float divisor = length < kLeastLength ? kLeastLength : length;
+    const float inverse = 1.0F / (length < kLeastLength ? kLeastLength : length);
     row.Write([=](const auto& x) LOSSD_LOOP_BODY {
       using V = LOSSD_LANE_OF(x);
-      return Several<V, kInputs>{x[0] / V(divisor)};
+      return Several<V, kInputs>{x[0] * V(inverse)};
     });
     return length;
   }

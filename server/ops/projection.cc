@@ -34,7 +34,8 @@ Projection::Projection(const BoundCall& call, Program& program, Shard& shard, co
   if (!head.normalizes) return;
   const int64_t block_floats = std::min<int64_t>(classes_.count, kernels::kBlock) * width_;
   unit_weight_ = shard.Workspace<float>(block_floats);
-  if (grad_weight_.wanted) grad_unit_weight_ = shard.Workspace<float>(block_floats);
+  if (grad_weight_.wanted && grad_weight_.out.type != DType::kFloat32)
+    grad_unit_weight_ = shard.Workspace<float>(block_floats);
 }
 
 Projection::Sum Projection::MakeSum(const BoundCall& call, Shard& shard, const std::string& name,
@@ -169,7 +170,8 @@ void Projection::AddToWeight(RowRange chunk, int64_t block, std::vector<Kernel>&
   float* const so_far = From(grad_weight_.so_far, first * width_);
   const float* const carried = chunk.first == 0 ? nullptr : so_far;
   kernels::FloatsOut out = {so_far};
-  if (is_last) out = head_.normalizes ? kernels::FloatsOut{grad_unit_weight_} : whole;
+  const bool needs_room = head_.normalizes && whole.type != DType::kFloat32;
+  if (is_last) out = needs_room ? kernels::FloatsOut{grad_unit_weight_} : whole;
   if (exact_) {
     exact_->AddToWeight(BlockOf(chunk, block), carried, out, kernels);
   } else {
@@ -183,7 +185,8 @@ void Projection::AddToWeight(RowRange chunk, int64_t block, std::vector<Kernel>&
                                  .carried = carried});
   }
   if (is_last && head_.normalizes)
-    kernels.push_back(Unnormalizing(grad_unit_weight_, WeightOf(block), count, width_, whole));
+    kernels.push_back(
+        Unnormalizing(static_cast<float*>(out.data), WeightOf(block), count, width_, whole));
 }
 
 // In the segments of an ordinary product over all the rows, wherever the chunks fall and whichever

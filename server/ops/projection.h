@@ -75,7 +75,7 @@ class Projection {
   float* bias_chains_;  // Of the segment of rows that a chunk ended in.
   std::optional<ExactProjection> exact_;
   float* unit_weight_ = nullptr;       // A block of it, if the head normalizes,
-  float* grad_unit_weight_ = nullptr;  // and that block's gradient.
+  float* grad_unit_weight_ = nullptr;  // and for a 16-bit gradient, that block's.
   float* slopes_ = nullptr;            // Of the margin, for each row of a chunk.
 };
 

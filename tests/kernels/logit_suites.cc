@@ -116,8 +116,8 @@ void LargestLogits(Case& c) {
 std::vector<Suite> LogitSuites() {
   return {
       {"shaped_logits", ShapedLogits, 90, 0xe323a79ddd1c56a7},
-      {"units", Units, 90, 0x4b1c02323835ec61},
-      {"margins", Margins, 60, 0x056ea69766765b1b},
+      {"units", Units, 90, 0xa1380e1a4ceb12e8},
+      {"margins", Margins, 60, 0xf060874c07443b11},
       {"kept_rows", KeptRows, 45, 0x29a19edada716e3a},
       {"largest_logits", LargestLogits, 90, 0x9c80a8ca57e59bf3},
   };
