@@ -56,7 +56,12 @@ def plain_step(threads: int, tensors: Tensors, form: str) -> Step:
 
 
 def time_call(
-    args: argparse.Namespace, peers: Peers, shape: tuple[int, int], *, sharing: bool
+    args: argparse.Namespace,
+    peers: Peers,
+    shape: tuple[int, int],
+    *,
+    sharing: bool,
+    in_place: bool = False,
 ) -> Race:
     torch.manual_seed(0)
     tensors = labelled(*shape)()
@@ -67,7 +72,12 @@ def time_call(
     )
     with ExitStack() as stack:
         client, _ = connected(args, stack, sharing=sharing)
-        step = (autograd_step if sharing else remote_step)(client, tensors)
+        own = (
+            {n: client.empty(t.shape, t.dtype).copy_(t) for n, t in tensors.items()}
+            if in_place
+            else tensors
+        )
+        step = (autograd_step if sharing else remote_step)(client, own)
         forms = forms_of("cross_entropy", make, peers, HOST)
         return race(timer_of(step, HOST), step(), forms, args.turns)
 
@@ -87,12 +97,14 @@ def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
     report.start_races()
     for way, shape, target in [
         ("shared memory", LARGE, 2),
+        ("client.empty()", LARGE, 2),
         ("TCP", LARGE, 3),
         ("TCP", SMALL, None),
     ]:
         name = f"From Python by {way}: cross_entropy with gradient, {shape[0]} x {shape[1]:,}"
         if report.wants(name):
-            report.add_race(name, time_call(args, peers, shape, sharing=way != "TCP"), target)
+            raced = time_call(args, peers, shape, sharing=way != "TCP", in_place="empty" in way)
+            report.add_race(name, raced, target)
     report.start_table("lossd", "A bare socket")
     if report.wants(name := "From C++ by TCP: put of 256 MB"):
         report.add(time_put(args, name))

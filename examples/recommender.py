@@ -1,9 +1,11 @@
-"""Two trainer processes, under DDP, predict made-up clicks from ragged features.
+"""Two trainer processes, under DDP, teach a DLRM of 26 tables to predict made-up clicks.
 
-Both train the same tables on the server, while DDP keeps their local layers alike.
+Both train the same tables on the server, while DDP keeps their local layers alike. The largest
+table is sharded over the server's devices.
 """
 
 import argparse
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -18,36 +20,47 @@ import lossd.torch as lt
 
 TRAINERS = 2
 BATCH, WIDTH = 128, 16
-ROWS = {"items": 500, "tags": 40}
+DENSE = 13
+ROWS = {"users": 10_000, "items": 200, "tags": 40} | {f"context{n}": 20 for n in range(23)}
 
 Features = dict[str, Tensor]
 
 
 class Recommender(torch.nn.Module):
+    """Its top layers see the dense features' vector, and the dot product of each pair of vectors."""
+
     def __init__(self) -> None:
         super().__init__()
         self.bags = lt.nn.EmbeddingBagCollection(
             {table: (rows, WIDTH) for table, rows in ROWS.items()}, std=0.1, sparse=True
         )
+        self.bags["users"].shard()
+        self.bottom = torch.nn.Sequential(torch.nn.Linear(DENSE, WIDTH), torch.nn.Tanh())
+        pairs = math.comb(len(ROWS) + 1, 2)
         self.top = torch.nn.Sequential(
-            torch.nn.Linear(len(ROWS) * WIDTH, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
+            torch.nn.Linear(WIDTH + pairs, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
         )
 
-    def forward(self, values: Features, lengths: Features) -> Tensor:
-        pooled = self.bags(values, lengths=lengths)
-        logits: Tensor = self.top(torch.cat(list(pooled.values()), dim=1))
+    def forward(self, dense: Tensor, values: Features, lengths: Features) -> Tensor:
+        own = self.bottom(dense)
+        vectors = torch.stack([own, *self.bags(values, lengths=lengths).values()], dim=1)
+        left, right = torch.triu_indices(len(ROWS) + 1, len(ROWS) + 1, offset=1)
+        dots = (vectors @ vectors.mT)[:, left, right]
+        logits: Tensor = self.top(torch.cat([own, dots], dim=1))
         return logits.squeeze(1)
 
 
-def batch(step: int, rank: int) -> tuple[Features, Features, Tensor]:
-    """Values, lengths and clicks. A user clicks if most of their indices are even."""
+def batch(step: int, rank: int) -> tuple[Tensor, Features, Features, Tensor]:
+    """Dense features, values, lengths and clicks. Even items and tags make a click more likely."""
     generator = torch.Generator().manual_seed(step * TRAINERS + rank)
-    values, lengths, votes = {}, {}, torch.zeros(BATCH)
+    dense = torch.rand(BATCH, DENSE, generator=generator)
+    values, lengths, votes = {}, {}, dense[:, 0] - 0.5
     for table, rows in ROWS.items():
-        lengths[table] = torch.randint(6, (BATCH,), generator=generator)
+        lengths[table] = torch.randint(4, (BATCH,), generator=generator)
         values[table] = torch.randint(rows, (int(lengths[table].sum()),), generator=generator)
+    for table in ("items", "tags"):
         votes.index_add_(0, torch.repeat_interleave(lengths[table]), 1.0 - 2 * (values[table] % 2))
-    return values, lengths, (votes > 0).float()
+    return dense, values, lengths, (votes > 0).float()
 
 
 def make_optimizer(name: str, model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -65,9 +78,9 @@ def train(rank: int, args: argparse.Namespace, meeting_file: Path) -> None:
         model = DistributedDataParallel(Recommender())
         optimizer = make_optimizer(args.optimizer, model)
         for step in range(args.steps):
-            values, lengths, clicks = batch(step, rank)
+            *features, clicks = batch(step, rank)
             optimizer.zero_grad()
-            loss = lt.functional.binary_cross_entropy_with_logits(model(values, lengths), clicks)
+            loss = lt.functional.binary_cross_entropy_with_logits(model(*features), clicks)
             loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             if rank == 0 and (step < 5 or step % 25 == 24):

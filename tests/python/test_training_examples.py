@@ -73,8 +73,8 @@ def test_the_recommenders_two_processes_follow_pytorch(lt, server, tmp_path, nam
     for step in range(5):
         optimizer.zero_grad()
         losses = [
-            torch.nn.functional.binary_cross_entropy_with_logits(model(values, lengths), clicks)
-            for values, lengths, clicks in (recommender.batch(step, rank) for rank in range(2))
+            torch.nn.functional.binary_cross_entropy_with_logits(model(*features), clicks)
+            for *features, clicks in (recommender.batch(step, rank) for rank in range(2))
         ]
         (sum(losses) / 2).backward()
         optimizer.step()

@@ -6,11 +6,13 @@ import builtins
 import functools
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from lossd import _wire
@@ -190,6 +192,20 @@ class Client:
         """`compute_all`, as a future."""
         request = self._request(calls, pool, snapshot=True)
         return self._workers.submit(lambda: request.send(self._transport, self._resident))
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+        """An array to fill, which calls then read where it lies. For a torch.dtype, a tensor.
+
+        That needs a server which shares memory. With any other, it is an ordinary array.
+        """
+        self._transport.check_process()
+        kind = _wire.numpy_type(_wire.wire_type("dtype", dtype))
+        size = np.broadcast_to(np.empty((), kind), shape).nbytes
+        memory = self._transport.regions.allocate(size) if size else None
+        array = np.empty(shape, kind) if memory is None else np.ndarray(shape, kind, memory)
+        if type(dtype).__module__ != "torch":
+            return array
+        return sys.modules["torch"].from_numpy(array.view(f"i{kind.itemsize}")).view(dtype)
 
     def put(
         self,

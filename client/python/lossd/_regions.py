@@ -27,6 +27,7 @@ from lossd._wire import Array
 
 _MOST_BORROWED = 64
 _MOST_IDLE = 8
+_MOST_ALLOCATED = 64
 _KEY_BYTES = 32
 _LEAST_GPU_BYTES = 2 << 20  # CUDA maps no less.
 _SECONDS_FOR_A_GPUS_PROOF = 10  # The server's driver may first wait for a long kernel.
@@ -127,12 +128,14 @@ class Regions:
         self._authorization = authorization
         self._idle: collections.deque[_Region] = collections.deque(maxlen=_MOST_IDLE)
         self._open: weakref.WeakSet[_Region] = weakref.WeakSet()
+        self._allocated: dict[int, _Region] = {}  # By address.
         self._retry_at: dict[Gpu | None, float] = {}
 
     def close(self) -> None:
         """Results stay valid."""
         self._path = None
         self._idle.clear()
+        self._allocated.clear()
 
     def are_offered(self, gpu: Gpu | None = None) -> bool:
         """Whether it is worth asking for one, on that GPU or else on the host."""
@@ -142,6 +145,24 @@ class Regions:
             and time.monotonic() >= self._retry_at.get(gpu, 0)
             and Path(path).exists()
         )
+
+    def allocate(self, size: int) -> Array | None:
+        """Bytes that `locate` finds until their last view has gone. None as from `borrow`."""
+        region = self._make(size, None) if len(self._allocated) < _MOST_ALLOCATED else None
+        if region is None:
+            return None
+        memory = np.asarray(region.lend().memory)
+        self._allocated[memory.ctypes.data] = region
+        weakref.finalize(memory, self._allocated.pop, memory.ctypes.data, None).atexit = False
+        return memory
+
+    def locate(self, array: Array) -> tuple[str, int] | None:
+        """The key of the region that has a C-contiguous array, and its offset there."""
+        for start, region in self._allocated.copy().items():
+            offset = array.ctypes.data - start
+            if 0 <= offset <= region.size - array.nbytes and not region.has_ended():
+                return region.key, offset
+        return None
 
     @contextlib.contextmanager
     def borrow(self, size: int, gpu: Gpu | None = None) -> Iterator[Loan | None]:
@@ -166,12 +187,19 @@ class Regions:
                 if region.gpu is gpu and size <= region.size <= 2 * size:
                     return region
                 self._idle.append(region)
-        path, is_full = self._path, len(self._open) - len(self._idle) >= _MOST_BORROWED
-        if path is None or is_full or not self.are_offered(gpu):
+        if len(self._open) - len(self._idle) >= _MOST_BORROWED:
+            return None
+        made = self._make(size + size // 8, gpu)  # The next batch may be a little larger.
+        if made is not None:
+            self._open.add(made)
+        return made
+
+    def _make(self, size: int, gpu: Gpu | None) -> _Region | None:
+        path = self._path
+        if path is None or not self.are_offered(gpu):
             return None
         try:
-            # The next batch may be a little larger.
-            region = _Region(path, self._authorization, size + size // 8, gpu)
+            return _Region(path, self._authorization, size, gpu)
         except (
             OSError,
             AttributeError,
@@ -182,8 +210,6 @@ class Regions:
                     _log.warning(_GOES_THROUGH_THE_HOST, gpu.ordinal, repr(cause))
                 self._give_up_on(gpu)
             return None
-        self._open.add(region)
-        return region
 
     def _give_up_on(self, gpu: Gpu) -> None:
         self._retry_at[gpu] = time.monotonic() + _SECONDS_AFTER_A_GPUS_FAILURE

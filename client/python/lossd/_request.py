@@ -168,6 +168,10 @@ class Request:
 
         for gpu in {_gpu_of(array) for array, _ in self._inline} - {None}:
             shares([each for each in self._inline if _gpu_of(each[0]) is gpu], gpu)
+        for array, proto in self._inline:
+            if isinstance(array, np.ndarray) and (place := regions.locate(array)):
+                proto.streamed = False
+                proto.shared.region, proto.shared.offset = place
         rest = [(np.asarray(array), proto) for array, proto in self._inline if proto.streamed]
         if sum(array.nbytes for array, _ in rest) > MAX_UNARY_BYTES:
             return [] if shares([*rest], None) else [array for array, _ in rest]
