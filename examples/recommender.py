@@ -27,7 +27,7 @@ Features = dict[str, Tensor]
 
 
 class Recommender(torch.nn.Module):
-    """Its top layers see the dense features' vector, and the dot product of each pair of vectors."""
+    """Its top layers see the dense features' vector, and each pair of vectors' dot product."""
 
     def __init__(self) -> None:
         super().__init__()

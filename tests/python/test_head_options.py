@@ -343,3 +343,9 @@ def test_an_option_that_probabilities_would_lose_is_refused(lt):
         lt.functional.linear_cross_entropy(
             torch.ones(2, 3), torch.ones(4, 3), torch.ones(2, 4), softcap=1
         )
+
+
+def test_an_option_that_is_to_be_learned_is_refused(lt):
+    head = lt.nn.LinearCrossEntropyLoss(3, 4, logit_scale=torch.nn.Parameter(torch.tensor(2.0)))
+    with refused("INVALID_OPTION", "logit_scale", says="detach()"):
+        head(torch.ones(1, 3), torch.tensor([0]))

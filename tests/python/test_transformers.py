@@ -8,10 +8,11 @@ import textwrap
 import pytest
 import torch
 import transformers
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import lossd
-from harness import ROOT, memory_used, run_python
+from harness import FIRST, ROOT, SECOND, memory_used, run_python
 from lossd.transformers import Trainer, _saving, offload, to_local
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore")]
@@ -225,6 +226,7 @@ def looking_at_a_type(model):
         (reading_the_weight, "needs more of those weights"),
         (looking_at_a_type, "logits would differ"),
         (lambda model: model.double(), "float64"),
+        (lambda model: model.lm_head.weight.register_hook(torch.zeros_like), "a hook"),
     ],
 )
 def test_a_model_that_would_change_is_refused_and_left_as_it_was(client, lt, change, says):
@@ -235,6 +237,50 @@ def test_a_model_that_would_change_is_refused_and_left_as_it_was(client, lt, cha
         offload(model, name="refused")
     assert ([type(m) for m in model.modules()], [id(p) for p in model.parameters()]) == before
     assert (model.training, memory_used(client)) == (True, 0)
+
+
+def test_under_ddp_that_looks_for_unused_parameters_the_loss_is_fused(
+    lt, ops, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        weights = []
+        for model, optim in [(offload(build()), lt.optim), (build(), torch.optim)]:
+            wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+            optimizer = optim.SGD(model.parameters(), lr=0.1)
+            for uses_logits in (False, True):
+                ops.clear()
+                optimizer.zero_grad()
+                output = wrapped(IDS, labels=IDS)
+                (output.loss + (output.logits.square().mean() if uses_logits else 0)).backward()
+                optimizer.step()
+                assert (("linear", "highest") in ops) == (uses_logits and optim is lt.optim)
+            weights.append(model.lm_head.weight.detach() + 0)
+        assert_close(*weights)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_an_optimizer_from_before_the_swap_says_so(lt):
+    model = build()
+    for swap in (offload, to_local):
+        optimizer = lt.optim.SGD(model.parameters())
+        swap(model)(IDS, labels=IDS).loss.backward()
+        with pytest.raises(RuntimeError, match="was made before"):
+            optimizer.step()
+
+
+def test_offloading_again_takes_a_new_head_and_moves_the_weights(lt):
+    model = offload(build("llama"), device=FIRST)
+    model.resize_token_embeddings(CLASSES + 8)
+    with pytest.warns(UserWarning, match="new, local head"):
+        model(IDS)
+    offload(model, device=SECOND)
+    layers = model.get_input_embeddings(), model.lm_head
+    assert [layer.weight.resident.device for layer in layers] == [SECOND, SECOND]
+    with pytest.raises(ValueError, match="to_local"):
+        offload(model, name="late")
 
 
 def test_offloading_draws_no_random_number(lt):

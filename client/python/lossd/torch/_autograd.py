@@ -13,7 +13,7 @@ import torch
 
 from lossd._calls import Call, OnMismatch, Result
 from lossd._client import Client
-from lossd._errors import Error
+from lossd._errors import Error, local_error
 from lossd._placed import Placed, on
 from lossd._resident import Resident
 from lossd.torch._anchored import Anchored
@@ -262,7 +262,16 @@ def _is_weight(value: object) -> TypeGuard[Anchored]:
     return isinstance(value, Anchored) and not value._contents.state
 
 
+def _check_no_option_is_learned(calls: Sequence[Call]) -> None:
+    for name, value in (option for each in calls for option in (each.options or {}).items()):
+        if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+            message = f"'{name}' requires a gradient, but an option gets none."
+            fix = "pass its detach(); or, to learn it, compute this loss with PyTorch's own ops."
+            raise local_error("INVALID_OPTION", [name], message, fix)
+
+
 def _call_together(calls: Sequence[Call], pool: str | None) -> tuple[torch.Tensor, ...]:
+    _check_no_option_is_learned(calls)
     placed: dict[_Slot, Placed[object]] = {
         (index, name): on(None, value)
         for index, each in enumerate(calls)

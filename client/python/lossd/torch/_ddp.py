@@ -17,7 +17,7 @@ from lossd.torch._anchored import Anchored
 from lossd.torch._ledger import Account, Ledger
 from lossd.torch._private import expect_dense_gradients, ignored_by_ddp
 from lossd.torch._ranks import Ranks
-from lossd.torch._tensors import map_tensors
+from lossd.torch._tensors import Deferred, map_tensors
 from lossd.v1 import training_pb2
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -90,8 +90,12 @@ def _meet_after_any_pass(wrapper: Any, _: object, output: object) -> None:
             if ledger is not None:
                 _passes.meet_after_backward(ledger)
 
+    def watch(tensor: torch.Tensor) -> None:
+        if tensor.grad_fn is not None and not isinstance(tensor, Deferred):
+            tensor.register_hook(meet)  # type: ignore[no-untyped-call]
+
     if syncing:
-        map_tensors(lambda t: t.register_hook(meet) if t.grad_fn is not None else None, output)  # type: ignore[no-untyped-call]
+        map_tensors(watch, output)
 
 
 class _RestingHook(JoinHook):

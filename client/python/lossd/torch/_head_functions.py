@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -37,8 +37,8 @@ class Formula:
     z_loss: float = 0.0
 
     def check_is_plain(self, case: str) -> None:
-        plain = asdict(Formula())
-        for name in (name for name, value in asdict(self).items() if value != plain[name]):
+        plain = vars(Formula())
+        for name in (name for name, value in vars(self).items() if value != plain[name]):
             message = f"'{name}' is set, but {case}."
             fix = "pass a class index for each row, and no out_features; or leave it out."
             raise local_error("INVALID_OPTION", [name], message, fix)
@@ -148,7 +148,7 @@ def flat_cross_entropy(
         "weight": weight,
     }
     options |= {"precision": precision, "max_workspace_bytes": max_workspace_bytes}
-    return call("linear_cross_entropy", fused, options | asdict(formula), device, on_mismatch)
+    return call("linear_cross_entropy", fused, options | vars(formula), device, on_mismatch)
 
 
 def _is_like_logits(

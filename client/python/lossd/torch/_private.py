@@ -39,6 +39,10 @@ def writes_to(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def keep_from_compiler(*kinds: type[torch.Tensor]) -> None:
     """torch.compile then breaks its graph at one, and does not ask it for its values."""
     torch._dynamo.config.nontraceable_tensor_subclasses |= set(kinds)

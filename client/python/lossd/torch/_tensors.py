@@ -14,6 +14,10 @@ from lossd._cuda_array import CudaArray
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Deferred(torch.Tensor):
+    """A result that is computed only if it is used, as by a hook on it."""
+
+
 def results_on(device: torch.device) -> int | None:
     """For a Call whose results go to that device."""
     return device.index if device.type == "cuda" and torch.version.cuda else None

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from lossd.torch._anchored import Anchored
 from lossd.torch._private import is_from_ddp, make_hollow, unguarded, writes_to
-from lossd.torch._tensors import eagerly, map_tensors, name_of
+from lossd.torch._tensors import Deferred, eagerly, map_tensors, name_of
 from lossd.transformers._form import Form
 
 _LAYOUT = {".shape", ".dtype", ".device", ".ndim", ".layout", ".requires_grad", ".grad_fn"}
@@ -62,14 +62,17 @@ class _Hollow(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, _: torch.Tensor, like: torch.Tensor, device: torch.device) -> Any:
+        ctx.set_materialize_grads(False)  # DDP passes None for an output that was not used.
         return make_hollow(LazyLogits, like, device)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> None:
-        raise RuntimeError(_BYPASSED)
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, None, None]:
+        if grads[0] is not None:
+            raise RuntimeError(_BYPASSED)
+        return None, None, None
 
 
-class LazyLogits(torch.Tensor):
+class LazyLogits(Deferred):
     """Acts as the logits of a remote head."""
 
     _step: _Step

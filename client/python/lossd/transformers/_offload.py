@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import types
+import warnings
 from collections.abc import Callable, MutableMapping
 from typing import Any, TypeVar
 
@@ -15,13 +16,14 @@ from lossd._errors import Error, local_error
 from lossd.torch._holder import HoldsRemoteParameters
 from lossd.torch._maker import IfExists, Maker
 from lossd.torch._parameter import RemoteParameter
-from lossd.torch._private import own_parameters
+from lossd.torch._private import has_gradient_hooks, own_parameters
 from lossd.torch._state import get_client, set_client
 from lossd.torch._tensors import map_tensors
 from lossd.transformers._form import FLOATS
 from lossd.transformers._logits import made
 from lossd.transformers._mixins import Head, holders, mix_in, stock_class
 from lossd.transformers._probe import compare, probe
+from lossd.transformers._replaced import note_replaced
 from lossd.transformers._saving import save_pretrained
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -55,6 +57,10 @@ def offload(
     get_client()
     own = _unwrapped(model)
     table, head = _layers_of(own)
+    before = {p for p in (table.weight, head.weight, head.bias) if p is not None}
+    remote = {p for p in before if isinstance(p, RemoteParameter)}
+    if name and any(p.resident.leased for p in remote):
+        raise _refusal(own, "it is offloaded already, without a name. Call to_local() first")
 
     def maker(path: str) -> Maker:
         origin = f"{path} of {type(own).__name__}"
@@ -78,6 +84,12 @@ def offload(
             raise _refusal(own, str(error)) from None
         undo.pop_all()
     head.precision = precision
+    note_replaced(before - remote)
+    for parameter in remote:
+        if sharded:
+            parameter.resident.shard(pool)
+        elif device or pool:
+            parameter.resident.move(get_client().choose_device(device, pool=pool))
     if not found["is_fused"]:
         _log.warning("%s needs its logits whole, so its loss is not fused.", type(own).__name__)
     if "_lossd_hook" not in vars(own):
@@ -100,6 +112,7 @@ def to_local(model: M) -> M:
     for parameter, replacement in local.items():
         for _, module, attribute in holders(own, parameter):
             own_parameters(module)[attribute] = replacement
+    note_replaced(local)
     for module in offloaded:
         if isinstance(module, Head):
             vars(module).pop("precision")
@@ -130,6 +143,9 @@ def _layers_of(model: Any) -> tuple[Any, Any]:
     if stock_class(head).forward is not torch.nn.Linear.forward or "forward" in vars(head):
         raise _refusal(model, f"its head is a {_title(head)}, with a forward pass of its own")
     for what, weight in [("embedding", table.weight), ("head", head.weight)]:
+        if has_gradient_hooks(weight):
+            fix = "Remove it, and change .grad between backward() and step()"
+            raise _refusal(model, f"its {what} has a hook on its gradient. {fix}")
         if weight.is_meta:
             raise _refusal(model, f"its {what} is on the meta device. Load the weights first")
         if type(weight) not in (torch.nn.Parameter, RemoteParameter) or weight.dtype not in FLOATS:
@@ -173,8 +189,11 @@ def _probed(model: Any, problem: str) -> dict[str, Any]:
         raise _refusal(model, f"{problem} ({type(error).__name__}: {error})") from error
 
 
-def _make_logits_without_a_loss(_: object, __: object, output: Any) -> Any:
+def _make_logits_without_a_loss(model: Any, _: object, output: Any) -> Any:
     """They are then what was asked for, as by generate()."""
+    if type(model.get_output_embeddings().weight) is torch.nn.Parameter:
+        message = "The model has a new, local head, as after adding tokens. Call offload() again."
+        warnings.warn(message, stacklevel=2)
     if not isinstance(output, MutableMapping):
         has_loss = isinstance(output, tuple) and getattr(output[0], "ndim", None) == 0
         return output if has_loss else map_tensors(made, output)

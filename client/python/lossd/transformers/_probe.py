@@ -38,7 +38,7 @@ def probe(model: Any) -> dict[str, Any]:
 
 @contextmanager
 def _unchanged(model: torch.nn.Module) -> Iterator[None]:
-    """Puts the modules' attributes back: a short input makes BigBird swap its attention for good."""
+    """Puts the modules' attributes back, since a short input makes BigBird swap its attention."""
     modes = {module: module.training for module in model.modules()}
     attributes = [vars(module) for module in modes]
     attributes += [each for own in attributes for each in own.values() if isinstance(each, dict)]
