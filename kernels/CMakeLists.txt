@@ -14,6 +14,7 @@ add_library(lossd_reference STATIC
   reference/product.cc
   reference/row_loss.cc
   reference/selections.cc
+  reference/sort.cc
   reference/sums.cc
   reference/update.cc)
 target_include_directories(lossd_reference PUBLIC ${PROJECT_SOURCE_DIR}/common/include)

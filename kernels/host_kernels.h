@@ -9,6 +9,8 @@
 #include "kernels/exact_primitives.h"
 #include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
+#include "kernels/table_primitives.h"
+#include "kernels/training_primitives.h"
 
 namespace lossd::kernels {
 
@@ -68,10 +70,12 @@ void Run(const MergeBlocks& args, Range rows);
 void Run(const BendTargets& args, Range rows);
 void Run(const SortLargest& args, Range rows);
 void Run(const NumberRows& args, Range sorted_positions);
+void Run(const KeyIndices& args, Range positions);
+void Run(const ListTerms& args, Range sorted_positions);
+void Run(const SumEach& args, Range arrays);
 void Run(const OffsetsToBounds& args);
 void Run(const ResetBounds& args);
 void Run(const Scan& args);
-void Run(const SortByRow& args);
 void Run(const DistinctRows& args);
 void Run(const CountBelow& args);
 void Run(const CountKept& args);
@@ -79,6 +83,17 @@ void Run(const ListKept& args);
 void Run(const TakeTargets& args);
 void Run(const SumTree& args);
 void Run(const Average& args);
+
+void Run(const UpdateList& args, Range rows, const HostKernels& kernels);
+
+// A sort deals its positions into buckets, by their rows' top bits. Then each bucket is sorted.
+struct SortBuckets {
+  static constexpr int kCount = 256;
+
+  int64_t starts[kCount + 1];
+};
+SortBuckets Deal(const SortByRow& args);
+void Run(const SortByRow& args, const SortBuckets& dealt, Range buckets);
 
 // Atomic, for slots that every thread of a primitive shares.
 void RecordBad(int64_t* first_bad, int64_t position);

@@ -6,6 +6,8 @@
 #include "kernels/exact_primitives.h"
 #include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
+#include "kernels/table_primitives.h"
+#include "kernels/training_primitives.h"
 
 namespace lossd::kernels {
 
@@ -16,7 +18,8 @@ using Kernel =
                  HardestTriplets, CopyRows, SummarizeBlock, MergeBlocks, BlockGradient, ShapeLogits,
                  BendTargets, CountKept, ListKept, KeepLargest, SortLargest, ElementwiseLoss,
                  Product, RoundLines, TakeTargets, ExactProduct, Gather, Bag, SegmentSum,
-                 DistinctRows, NumberRows, CountBelow, LookupDots, AddRows, Update>;
+                 DistinctRows, NumberRows, CountBelow, LookupDots, KeyIndices, ListTerms, AddRows,
+                 Update, UpdateList, SumEach>;
 
 }  // namespace lossd::kernels
 

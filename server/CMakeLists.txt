@@ -42,6 +42,7 @@ add_library(lossd_framework STATIC
 target_link_libraries(lossd_framework PUBLIC lossd_runtime)
 
 add_library(lossd_ops STATIC
+  ops/bags.cc
   ops/batch_hard_triplet_loss.cc
   ops/binary_cross_entropy_with_logits.cc
   ops/block_sum.cc
@@ -49,6 +50,7 @@ add_library(lossd_ops STATIC
   ops/elementwise_loss.cc
   ops/embedding.cc
   ops/embedding_bag.cc
+  ops/embedding_bag_collection.cc
   ops/exact_projection.cc
   ops/exact_tiles.cc
   ops/head.cc
@@ -84,6 +86,7 @@ add_library(lossd_store STATIC
 target_link_libraries(lossd_store PUBLIC lossd_runtime)
 
 add_library(lossd_training STATIC
+  training/batches.cc
   training/cadence.cc
   training/gradient.cc
   training/group.cc

@@ -1,6 +1,7 @@
 // Look-ups wait on memory, so each kernel fetches the rows that it will need a few positions on.
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/cpu/register_sums.h"
 #include "kernels/cpu/row_sum.h"
 #include "kernels/math/bags.h"
 #include "kernels/math/elements.h"
@@ -17,10 +18,12 @@ LOSSD_INLINE Slice PartOfRow(int64_t row, int64_t width, Slice columns) {
 
 LOSSD_INLINE const float* ReadRow(const Lookup& lookup, int64_t position, Slice columns,
                                   TileReader& reader) {
-  if (position + kRowsAhead < lookup.count) {
-    Prefetch(lookup.table, PartOfRow(lookup.rows[position + kRowsAhead], lookup.width, columns));
-  }
-  return reader.Read(lookup.table, PartOfRow(lookup.rows[position], lookup.width, columns));
+  const auto part = [&](int64_t row) {
+    return PartOfRow(RowInTable(lookup, row), lookup.width, columns);
+  };
+  const int64_t ahead = lookup.rows[Least(position + kRowsAhead, lookup.count - 1)];
+  if (ahead != lookup.padding_row) Prefetch(TableOf(lookup, ahead), part(ahead));
+  return reader.Read(TableOf(lookup, lookup.rows[position]), part(lookup.rows[position]));
 }
 
 // A tile of running results. It is padded, so whole vectors may always be used on it.
@@ -57,52 +60,49 @@ float* WinnersAt(const BagTrace& trace, int64_t element) {
   return trace.winners != nullptr ? reinterpret_cast<float*>(trace.winners + element) : nullptr;
 }
 
-// The common case, a sum or mean of float32, with the sums in registers. Fewer instructions for
-// each row let the processor wait for more rows at once.
-template <int kVectors>
-void SumInRegisters(const Bag& args, int64_t bag, float size, int64_t first_column) {
-  const Lookup lookup = args.lookup;
-  const FloatsIn weights = args.sample_weights;
-  const float* const table = static_cast<const float*>(lookup.table.data) + first_column;
-  Floats sums[kVectors];
-  LOSSD_UNROLL
-  for (Floats& sum : sums) sum = 0.0F;
+LOSSD_INLINE int64_t SumBagInRegisters(const Bag& args, int64_t bag, int64_t place, float size) {
+  const Lookup& lookup = args.lookup;
   const int64_t end = BagStart(args, bag + 1);
-  for (int64_t position = BagStart(args, bag); position < end; ++position) {
-    // Every line: leaving the rest of a row to the hardware took twice as long on an EPYC.
-    const float* const ahead =
-        table + lookup.rows[Least(position + kRowsAhead, lookup.count - 1)] * lookup.width;
-    for (size_t i = 0; i < kVectors * kLanes; i += kCacheLine / sizeof(float))
-      PrefetchToL1(ahead + i);
-    if (lookup.rows[position] == lookup.padding_row) continue;
-    const float* const row = table + lookup.rows[position] * lookup.width;
-    const Floats weight = LoadWeight(weights, position);
-    LOSSD_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sums[v] = Fma(WholeVector::Load(row + v * kLanes), weight, sums[v]);
+  return SumWholeVectors(lookup.width, [&](auto sums, int64_t column) LOSSD_LOOP_BODY {
+    const auto address = [&](int64_t row) LOSSD_LOOP_BODY {
+      return static_cast<const float*>(TableOf(lookup, row).data) +
+             RowInTable(lookup, row) * lookup.width + column;
+    };
+    for (int64_t position = BagStart(args, bag); position < end; ++position) {
+      const int64_t ahead = lookup.rows[Least(position + kRowsAhead, lookup.count - 1)];
+      if (ahead != lookup.padding_row) sums.Prefetch(address(ahead));
+      const int64_t row = lookup.rows[position];
+      if (row != lookup.padding_row)
+        sums.Add(address(row), LoadWeight(args.sample_weights, position));
     }
-  }
-  const bool divide = args.mode == BagMode::kMean && size > 0.0F;
-  TileWriter writer(args.out, PartOfRow(bag, lookup.width, {first_column, kVectors * kLanes}));
-  LOSSD_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    WholeVector::Store(Canonical(divide ? sums[v] / size : sums[v]), writer.data() + v * kLanes);
-  }
+    if (args.mode == BagMode::kMean && size > 0.0F) sums.Divide(size);
+    sums.Write(args.out, place * lookup.width + column);
+  });
 }
 
-// Returns the first column that it left undone.
-template <int kVectors>
-int64_t SumWholeVectors(const Bag& args, int64_t bag, float size, int64_t column) {
-  for (; column + kVectors * kLanes <= args.lookup.width; column += kVectors * kLanes) {
-    SumInRegisters<kVectors>(args, bag, size, column);
-  }
-  if constexpr (kVectors > 1) return SumWholeVectors<kVectors / 2>(args, bag, size, column);
-  return column;
+LOSSD_INLINE int64_t SumSegmentInRegisters(const SegmentSum& args, Range segment) {
+  const int64_t width = args.lookup.width;
+  return SumWholeVectors(width, [&](auto sums, int64_t column) LOSSD_LOOP_BODY {
+    const float* const upstream = static_cast<const float*>(args.upstream.data) + column;
+    for (int64_t sorted = segment.begin; sorted < segment.end; ++sorted) {
+      const int64_t ahead = args.order[Least(sorted + kRowsAhead, args.lookup.count - 1)];
+      sums.Prefetch(upstream + BagOf(args, ahead) * width);
+      const int64_t position = args.order[sorted];
+      const int64_t bag = BagOf(args, position);
+      if (args.mode == BagMode::kMean) {
+        sums.AddDivided(upstream + bag * width, args.trace.sizes[bag]);
+      } else {
+        sums.Add(upstream + bag * width, LoadWeight(args.sample_weights, position));
+      }
+    }
+    if (args.divide_by_frequency) sums.Divide(static_cast<float>(segment.end - segment.begin));
+    sums.Write(args.out, OutputRow(args, segment.begin) * width + column);
+  });
 }
 
 void RunBagTile(const Bag& args, int64_t bag, float size, Slice columns) {
   const Lookup lookup = args.lookup;
-  const Slice output = PartOfRow(bag, lookup.width, columns);
+  const Slice output = PartOfRow(PlaceOfBag(args, bag), lookup.width, columns);
   float* const winners = WinnersAt(args.trace, output.start);
   Accumulator result(columns.count);
   TileReader reader;
@@ -181,23 +181,30 @@ void RunGather(const Gather& args, Range positions) {
 }
 
 void RunBag(const Bag& args, Range bags) {
-  const bool plain_sum = args.mode != BagMode::kMax && args.lookup.table.type == DType::kFloat32;
+  const Bag local = args;  // A copy, which the stores cannot alias.
+  const bool is_plain = args.mode != BagMode::kMax && args.lookup.table.type == DType::kFloat32;
+  const bool needs_size = args.mode == BagMode::kMean || args.trace.sizes != nullptr;
   for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
-    const float size = TraceBag(args, bag);
-    const int64_t done = plain_sum ? SumWholeVectors<8>(args, bag, size, 0) : 0;
-    ForEachTile(args.lookup.width - done, [&](int64_t first, int64_t count) {
+    const int64_t place = PlaceOfBag(local, bag);
+    const float size = needs_size ? TraceBag(local, bag, place) : 0;
+    const int64_t done = is_plain ? SumBagInRegisters(local, bag, place, size) : 0;
+    ForEachTile(local.lookup.width - done, [&](int64_t first, int64_t count) {
       RunBagTile(args, bag, size, {done + first, count});
     });
   }
 }
 
 void RunSegmentSum(const SegmentSum& args, Range sorted_positions) {
+  const SegmentSum local = args;  // A copy, which the stores cannot alias.
+  const bool is_plain = args.mode != BagMode::kMax && args.upstream.type == DType::kFloat32;
   for (int64_t i = sorted_positions.begin; i < sorted_positions.end; ++i) {
-    const Range segment = {i, SegmentEnd(args, i)};
+    const Range segment = {i, SegmentEnd(local, i)};
     if (segment.end == i) continue;
-    ForEachTile(args.lookup.width, [&](int64_t first, int64_t count) {
-      RunSegmentTile(args, segment, {first, count});
+    const int64_t done = is_plain ? SumSegmentInRegisters(local, segment) : 0;
+    ForEachTile(local.lookup.width - done, [&](int64_t first, int64_t count) {
+      RunSegmentTile(args, segment, {done + first, count});
     });
+    i = segment.end - 1;
   }
 }
 

@@ -8,10 +8,8 @@ void RunSumTiles(const SumTiles& args, Range tiles) {
     const Slice slice = TileOf(tile, args.count);
     TileReader reader;
     const float* const in = reader.Read(args.in, slice);
-    args.tile_sums[tile] = TileSum(slice.count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY {
-      const Floats value = vector.Load(in + i);
-      return args.squares ? value * value : value;
-    });
+    args.tile_sums[tile] = TileSum(
+        slice.count, [&](int64_t i, auto vector) LOSSD_LOOP_BODY { return vector.Load(in + i); });
   }
 }
 

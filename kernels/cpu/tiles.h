@@ -32,13 +32,16 @@ LOSSD_INLINE const char* AddressOf(Array array, int64_t i) {
   return static_cast<const char*>(array.data) + i * ElementSize(array.type);
 }
 
-template <class Array>
+enum class Cache : uint8_t { kL1, kL2 };
+
+template <Cache kCache = Cache::kL2, class Array>
 LOSSD_INLINE void Prefetch(Array array, Slice slice) {
   // Past this much of a row, the hardware has noticed the stream.
   constexpr int64_t kMostBytes = 1024;
   const char* const address = AddressOf(array, slice.start);
   const int64_t bytes = Least(kMostBytes, slice.count * ElementSize(array.type));
-  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) PrefetchToL2(address + offset);
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine)
+    kCache == Cache::kL1 ? PrefetchToL1(address + offset) : PrefetchToL2(address + offset);
 }
 
 class TileReader {

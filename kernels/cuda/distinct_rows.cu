@@ -17,16 +17,22 @@ __global__ void __launch_bounds__(kBlockThreads)
     if (i == args.lookup.count) {
       *args.found = args.slots[i];
     } else if (marks[i] != 0) {
-      args.rows[args.slots[i]] = SortedRow(args, i);
+      args.rows[args.slots[i]] = RowInTable(args.lookup, SortedRow(args, i));
     }
   });
+}
+
+__global__ void __launch_bounds__(kBlockThreads) ListEachTerm(const ListTerms args) {
+  ThreadLoop(args.sum.lookup.count, [&](int64_t i) { ListTerm(args, i); });
 }
 
 __global__ void __launch_bounds__(kBlockThreads) NumberPositions(const NumberRows args) {
   ThreadLoop(args.lookup.count, [&](int64_t i) { NumberPosition(args, i); });
 }
 
-__global__ void __launch_bounds__(1) SearchRows(const CountBelow args) { SearchAndCount(args); }
+__global__ void __launch_bounds__(kBlockThreads) SearchRows(const CountBelow args) {
+  ThreadLoop(args.count, [&](int64_t i) { SearchAndCount(args, i); });
+}
 
 int64_t MarkBytes(const DistinctRows& args) { return CeilDiv(args.lookup.count, 8) * 8; }
 
@@ -48,12 +54,16 @@ cudaError_t Launch(const DistinctRows& args, const LaunchContext& context) {
   return Start(ListSegments, ThreadForEach(count + 1, context), context, args, marks);
 }
 
+cudaError_t Launch(const ListTerms& args, const LaunchContext& context) {
+  return Start(ListEachTerm, ThreadForEach(args.sum.lookup.count, context), context, args);
+}
+
 cudaError_t Launch(const NumberRows& args, const LaunchContext& context) {
   return Start(NumberPositions, ThreadForEach(args.lookup.count, context), context, args);
 }
 
 cudaError_t Launch(const CountBelow& args, const LaunchContext& context) {
-  return Start(SearchRows, {1, 1}, context, args);
+  return Start(SearchRows, ThreadForEach(args.count, context), context, args);
 }
 
 }  // namespace lossd::kernels::cuda

@@ -1,4 +1,5 @@
 #include "kernels/cuda/grid.cuh"
+#include "kernels/math/bags.h"
 #include "kernels/math/elements.h"
 #include "kernels/math/indices.h"
 
@@ -11,6 +12,15 @@ __global__ void __launch_bounds__(kBlockThreads) CheckIndices(const WidenIndices
     const bool is_good = Allows(args, index);
     if (!is_good) LowerTo(args.first_bad, i);
     args.out[i] = is_good ? Shifted(args, index) : 0;
+  });
+}
+
+__global__ void __launch_bounds__(kBlockThreads) WriteKeys(const KeyIndices args) {
+  ThreadLoop(args.count, [&](int64_t i) {
+    const int64_t table = TableAt(args, i);
+    if (!WriteKey(args, i, table, Load(args.in, i))) return;
+    LowerTo(args.first_bad, i);
+    LowerTo(args.first_bad_table, table);
   });
 }
 
@@ -37,6 +47,10 @@ __global__ void __launch_bounds__(kBlockThreads) ResetBadBounds(const ResetBound
 
 cudaError_t Launch(const WidenIndices& args, const LaunchContext& context) {
   return Start(CheckIndices, ThreadForEach(args.count, context), context, args);
+}
+
+cudaError_t Launch(const KeyIndices& args, const LaunchContext& context) {
+  return Start(WriteKeys, ThreadForEach(args.count, context), context, args);
 }
 
 cudaError_t Launch(const OffsetsToBounds& args, const LaunchContext& context) {

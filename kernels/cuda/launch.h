@@ -10,6 +10,8 @@
 #include "kernels/exact_primitives.h"
 #include "kernels/head_primitives.h"
 #include "kernels/primitives.h"
+#include "kernels/table_primitives.h"
+#include "kernels/training_primitives.h"
 
 // Returns a CUDA call's code, unless that is success.
 #define LOSSD_CUDA_TRY(call)                                               \
@@ -69,7 +71,11 @@ cudaError_t Launch(const DistinctRows& args, const LaunchContext& context);
 cudaError_t Launch(const NumberRows& args, const LaunchContext& context);
 cudaError_t Launch(const CountBelow& args, const LaunchContext& context);
 cudaError_t Launch(const AddRows& args, const LaunchContext& context);
+cudaError_t Launch(const ListTerms& args, const LaunchContext& context);
+cudaError_t Launch(const KeyIndices& args, const LaunchContext& context);
 cudaError_t Launch(const Update& args, const LaunchContext& context);
+cudaError_t Launch(const UpdateList& args, const LaunchContext& context);
+cudaError_t Launch(const SumEach& args, const LaunchContext& context);
 
 // These read only the sizes in `args`, whose pointers may be null.
 int64_t ScratchBytes(const Scan& args, int multiprocessors);

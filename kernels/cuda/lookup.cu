@@ -57,11 +57,17 @@ LOSSD_INLINE int64_t BagColumns(const Bag& args) {
   return args.lookup.width == 0 ? 1 : args.lookup.width;
 }
 
-__global__ void __launch_bounds__(kBlockThreads, 5) ReduceBags(const Bag args) {
+template <bool kHasTables>
+__global__ void __launch_bounds__(kBlockThreads, kHasTables ? 4 : 5) ReduceBags(Bag args) {
+  if (!kHasTables) {  // So that one table's code has none of the tests for several.
+    args.lookup.tables = {};
+    args.interleaves = false;
+  }
   const Lookup& lookup = args.lookup;
   QuadLoop(args.bags, BagColumns(args), [&](int64_t bag, int64_t column) {
     const bool traces = column == 0 && args.trace.sizes != nullptr;
     const int64_t end = BagStart(args, bag + 1);
+    const int64_t place = PlaceOfBag(args, bag);
     BagReduction reduction;
     for (int64_t i = BagStart(args, bag); i < end; i += kRowsInFlight) {
       int64_t rows[kRowsInFlight];
@@ -72,22 +78,23 @@ __global__ void __launch_bounds__(kBlockThreads, 5) ReduceBags(const Bag args) {
       }
       LOSSD_UNROLL
       for (int n = 0; n < kRowsInFlight; ++n) {
-        fetched[n] = Fetch(lookup.table,
-                           QuadOfRow(rows[n], column, lookup.width, rows[n] != lookup.padding_row));
+        fetched[n] =
+            Fetch(TableOf(lookup, rows[n]), QuadOfRow(RowInTable(lookup, rows[n]), column,
+                                                      lookup.width, rows[n] != lookup.padding_row));
       }
       LOSSD_UNROLL
       for (int n = 0; n < kRowsInFlight; ++n) {
-        if (traces && i + n < end) args.trace.bag_of[i + n] = bag;
+        if (traces && i + n < end) args.trace.bag_of[i + n] = place;
         if (rows[n] == lookup.padding_row) continue;
         reduction.Add(args, i + n, Widen(lookup.table.type, fetched[n]));
       }
     }
     const auto size = static_cast<float>(reduction.size);
-    if (traces) args.trace.sizes[bag] = size;
+    if (traces) args.trace.sizes[place] = size;
     if (args.mode == BagMode::kMean && size > 0.0F) {
       ForEachOfFour([&](int c) { reduction.result[c] /= size; });
     }
-    const Quad quad = QuadOfRow(bag, column, lookup.width);
+    const Quad quad = QuadOfRow(place, column, lookup.width);
     StoreQuad(args.out, quad, reduction.result);
     if (args.trace.winners != nullptr && size > 0.0F)
       StoreBits(args.trace.winners, quad, reduction.winners);
@@ -130,7 +137,7 @@ __global__ void __launch_bounds__(kBlockThreads, 8) SumSegments(const SegmentSum
     if (args.divide_by_frequency) {
       ForEachOfFour([&](int c) { sum[c] /= static_cast<float>(end - begin); });
     }
-    const int64_t out_row = args.slots != nullptr ? args.slots[begin] : row;
+    const int64_t out_row = args.slots != nullptr ? args.slots[begin] : RowInTable(lookup, row);
     StoreQuad(args.out, QuadOfRow(out_row, column, lookup.width), sum);
   });
 }
@@ -143,10 +150,10 @@ __global__ void __launch_bounds__(kBlockThreads, 4) DotRows(const LookupDots arg
     const int64_t width = row == lookup.padding_row ? 0 : lookup.width;
     WarpPairTree tree;
     for (int64_t first = 0; first < width; first += kTile) {
-      const Tile<> tile(row * width + first, width - first);
+      const Tile<> tile(RowInTable(lookup, row) * width + first, width - first);
       Tile<>::Values values;
       Tile<>::Values upstream;
-      tile.Load(lookup.table, values);
+      tile.Load(TableOf(lookup, row), values);
       tile.MovedTo(upstream_start + first).Load(args.upstream, upstream);
       tree.Add(tile.Sum([&](int n) { return values[n] * upstream[n]; }));
     }
@@ -163,7 +170,8 @@ cudaError_t Launch(const Gather& args, const LaunchContext& context) {
 }
 
 cudaError_t Launch(const Bag& args, const LaunchContext& context) {
-  return Start(ReduceBags, ThreadForEachQuad(args.bags, BagColumns(args), context), context, args);
+  return Start(args.lookup.tables.count > 0 ? ReduceBags<true> : ReduceBags<false>,
+               ThreadForEachQuad(args.bags, BagColumns(args), context), context, args);
 }
 
 cudaError_t Launch(const SegmentSum& args, const LaunchContext& context) {

@@ -22,12 +22,6 @@ using AlongLines = Share<1, 4>;
 // Where lines lie side by side, eight floats fill a sector of the memory.
 using AcrossLines = Share<8, 2>;
 
-template <int kCount, class Body>
-LOSSD_DEVICE void Each(Body body) {
-  LOSSD_UNROLL
-  for (int i = 0; i < kCount; ++i) body(i);
-}
-
 // Gives every thread the whole block's values. 0 must change nothing.
 template <class Share, class Combine>
 LOSSD_DEVICE void CombineBlock(uint32_t (&values)[Share::kLines], Combine combine) {
@@ -39,13 +33,13 @@ LOSSD_DEVICE void CombineBlock(uint32_t (&values)[Share::kLines], Combine combin
       value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
     return value;
   };
-  Each<Share::kLines>([&](int line) {
+  Unrolled<Share::kLines>([&](int line) {
     const uint32_t of_warp = over(values[line], kWarp);
     if (Lane() == 0) parts[line][WarpInBlock()] = of_warp;
   });
   __syncthreads();
   const unsigned warp = threadIdx.x % kWarps;
-  Each<Share::kLines>([&](int line) {
+  Unrolled<Share::kLines>([&](int line) {
     values[line] = over(warp < blockDim.x / kWarp ? parts[line][warp] : 0, kWarps);
   });
   // The maxima and the squares have `parts` of their own, and take turns, so one barrier is enough.
@@ -66,21 +60,21 @@ class Lines {
   // Leaves what remains, if there is another slice.
   LOSSD_DEVICE void RoundSlice(int slice) {
     uint32_t largest[Share::kLines] = {};
-    Each<Share::kLines>([&](int line) {
+    Unrolled<Share::kLines>([&](int line) {
       ForEachOfLine([&](int q, int c) {
         largest[line] = std::max(largest[line], MagnitudeBits(At(line, q, c)));
       });
     });
     CombineBlock<Share>(largest, [](uint32_t a, uint32_t b) { return std::max(a, b); });
     uint32_t squares[Share::kLines] = {};
-    Each<Share::kLines>([&](int line) {
+    Unrolled<Share::kLines>([&](int line) {
       const Magnifier<float> magnify(FromBits(largest[line]));
       if (!magnify.is_finite()) ForEachOfLine([&](int q, int c) { At(line, q, c) = 0.0F; });
       ForEachOfLine(
           [&](int q, int c) { squares[line] += SquareBound(magnify.OfFinite(At(line, q, c))); });
     });
     CombineBlock<Share>(squares, [](uint32_t a, uint32_t b) { return a + b; });
-    Each<Share::kLines>([&](int line) {
+    Unrolled<Share::kLines>([&](int line) {
       // Else the compiler keeps each magnified element too, for which there are no registers.
       asm volatile("" : "+r"(largest[line]));
       Write(slice, line, largest[line], squares[line]);
@@ -96,17 +90,17 @@ class Lines {
 
   template <class Body>
   static LOSSD_DEVICE void ForEachOfLine(Body body) {
-    Each<Share::kQuads>([&](int q) { ForEachOfFour([&](int c) { body(q, c); }); });
+    Unrolled<Share::kQuads>([&](int q) { ForEachOfFour([&](int c) { body(q, c); }); });
   }
 
   LOSSD_DEVICE void ReadAlong() {
     const Matrix& in = args_.in;
     Fetched fetched[Share::kQuads];
-    Each<Share::kQuads>([&](int q) {
+    Unrolled<Share::kQuads>([&](int q) {
       fetched[q] = Fetch(in.values, QuadAt(first_ * in.row_stride + Position(q),
                                            first_ < args_.out.lines ? depth_ - Position(q) : 0));
     });
-    Each<Share::kQuads>([&](int q) { values_[0][q] = Widen(in.values.type, fetched[q]); });
+    Unrolled<Share::kQuads>([&](int q) { values_[0][q] = Widen(in.values.type, fetched[q]); });
   }
 
   LOSSD_DEVICE void ReadAcross() {
@@ -115,14 +109,14 @@ class Lines {
     Fetched fetched[Share::kQuads][kQuad][kLineQuads];
     ForEachOfLine([&](int q, int c) {
       const int k = Position(q) + c;
-      Each<kLineQuads>([&](int n) {
+      Unrolled<kLineQuads>([&](int n) {
         const int64_t line = first_ + n * kQuad;
         fetched[q][c][n] = Fetch(in.values, QuadAt(line + k * in.column_stride,
                                                    k < depth_ ? args_.out.lines - line : 0));
       });
     });
     ForEachOfLine([&](int q, int c) {
-      Each<kLineQuads>([&](int n) {
+      Unrolled<kLineQuads>([&](int n) {
         const Four<float> across = Widen(in.values.type, fetched[q][c][n]);
         ForEachOfFour([&](int i) { At(n * kQuad + i, q, c) = across[i]; });
       });
@@ -137,7 +131,7 @@ class Lines {
       out.steps[slice * out.lines + first_ + line] = Canonical(rounder.step());
     uint16_t* const to =
         out.integers + slice * out.slice_size() + (first_ + line) * out.padded_depth();
-    Each<Share::kQuads>([&](int q) {
+    Unrolled<Share::kQuads>([&](int q) {
       if (Position(q) >= static_cast<int>(out.padded_depth())) return;
       Four<uint16_t> halves;
       if (args_.dithers) {

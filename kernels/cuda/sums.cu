@@ -14,13 +14,16 @@ __global__ void __launch_bounds__(kBlockThreads) WeighTargets(const TargetWeight
   });
 }
 
+LOSSD_DEVICE float SumOfTile(FloatsIn in, int64_t first, int64_t count) {
+  const Tile<> tile(first, count - first);
+  Tile<>::Values values;
+  tile.Load(in, values);
+  return tile.Sum([&](int i) { return values[i]; });
+}
+
 __global__ void __launch_bounds__(kBlockThreads) SumEachTile(const SumTiles args) {
   WarpLoop(CeilDiv(args.count, kTile), [&](int64_t index) {
-    const Tile<> tile(index * kTile, args.count - index * kTile);
-    Tile<>::Values values;
-    tile.Load(args.in, values);
-    const float sum =
-        tile.Sum([&](int i) { return args.squares ? values[i] * values[i] : values[i]; });
+    const float sum = SumOfTile(args.in, index * kTile, args.count);
     if (Lane() == 0) args.tile_sums[index] = sum;
   });
 }
@@ -35,6 +38,17 @@ __global__ void __launch_bounds__(kTreeWarps* kWarp) SumTileSums(const SumTree a
   float total[] = {tree.Total()};
   CombineWarps<kTreeWarps>(total, Plus());
   if (threadIdx.x == 0) *args.out = Canonical(total[0]);
+}
+
+__global__ void __launch_bounds__(kBlockThreads) SumEachArray(const SumEach args) {
+  WarpLoop(args.count, [&](int64_t n) {
+    const SumEach::Array array = args.arrays[n];
+    WarpPairTree tree;
+    for (int64_t first = 0; first < array.count; first += kTile)
+      tree.Add(SumOfTile({array.values}, first, array.count));
+    const float sum = tree.Total();
+    if (Lane() == 0) args.out[n] = ToBits(Canonical(sum));
+  });
 }
 
 __global__ void __launch_bounds__(1) DivideTotal(const Average args) {
@@ -55,6 +69,10 @@ cudaError_t Launch(const SumTree& args, const LaunchContext& context) {
   const int64_t span = kWarp * PartsPerWarp(CeilDiv(args.tiles, kWarp), kTreeWarps);
   const unsigned warps = args.tiles == 0 ? 1 : CeilDiv(args.tiles, span);
   return Start(SumTileSums, {1, warps * kWarp}, context, args, span);
+}
+
+cudaError_t Launch(const SumEach& args, const LaunchContext& context) {
+  return Start(SumEachArray, WarpForEach(args.count, context), context, args);
 }
 
 cudaError_t Launch(const Average& args, const LaunchContext& context) {

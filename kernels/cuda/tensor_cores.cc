@@ -68,9 +68,9 @@ TensorCores::~TensorCores() {
   if (pinned_test_ != nullptr) cudaFreeHost(pinned_test_);
 }
 
-bool TensorCores::Load(const char* library) {
+bool TensorCores::Load() {
   // It stays loaded, as CUDA's own libraries expect to.
-  void* const loaded = dlopen(library, RTLD_NOW | RTLD_LOCAL);
+  void* const loaded = dlopen(lt::kLibrary, RTLD_NOW | RTLD_LOCAL);
   bool complete = loaded != nullptr;
   const auto find = [&]<class Function>(Function*& function, const char* name) {
     if (complete) function = reinterpret_cast<Function*>(dlsym(loaded, name));
@@ -92,10 +92,10 @@ bool TensorCores::Load(const char* library) {
   return complete;
 }
 
-cudaError_t TensorCores::Start(cudaStream_t stream, int ordinal, const char* library) {
+cudaError_t TensorCores::Start(cudaStream_t stream, int ordinal) {
   stream_ = stream;
   why_not_ = "libcublasLt.so.13 cannot be loaded";
-  if (!Load(library)) return cudaSuccess;
+  if (!Load()) return cudaSuccess;
   why_not_ = "cuBLASLt does not start";
   if (lt_.create(&handle_) != lt::kSuccess ||
       lt_.create_operation(&operation_, lt::kComputeInFloat32, CUDA_R_32F) != lt::kSuccess ||

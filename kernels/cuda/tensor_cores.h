@@ -35,7 +35,7 @@ class TensorCores {
   ~TensorCores();  // The stream must still be there.
 
   // Loads and tests the library. It is no error if that is absent, or fails.
-  cudaError_t Start(cudaStream_t stream, int ordinal, const char* library = lt::kLibrary);
+  cudaError_t Start(cudaStream_t stream, int ordinal);
 
   // These three are thread-safe.
   bool IsInUse() const { return why_not_.load() == nullptr; }
@@ -63,7 +63,7 @@ class TensorCores {
   };
   class Layouts;
 
-  bool Load(const char* library);
+  bool Load();
   cudaError_t PrepareTest();
   cudaError_t Test(const lt::Algorithm& algorithm, int64_t depth, bool& passes);
   cudaError_t Choose(const IntegerProduct& product, std::optional<lt::Algorithm>& chosen);

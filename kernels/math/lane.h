@@ -64,6 +64,16 @@ LOSSD_INLINE V Sign(V x) {
 LOSSD_INLINE int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
 LOSSD_INLINE int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// The last of 0..count-1 at which `holds`, which is true of a first run of them. 0 is not asked.
+template <class Holds>
+LOSSD_INLINE int64_t LastThat(int64_t count, Holds holds) {
+  int64_t last = 0;
+  for (; count > 1; count -= count / 2) {
+    if (holds(last + count / 2)) last += count / 2;
+  }
+  return last;
+}
+
 }  // namespace lossd::kernels
 
 #endif  // LOSSD_KERNELS_MATH_LANE_H_

@@ -13,7 +13,7 @@
 #define LOSSD_KERNELS_MATH_UPDATES_H_
 
 #include "kernels/math/rounding.h"
-#include "kernels/primitives.h"
+#include "kernels/training_primitives.h"
 
 namespace lossd::kernels {
 
@@ -33,11 +33,22 @@ LOSSD_INLINE int64_t RowOf(const Update& args, int64_t i) {
 LOSSD_INLINE int64_t RowOf(const AddRows& args, int64_t i) {
   const int64_t row = args.rows != nullptr ? args.rows[i] : i;
   if (args.out_rows == nullptr) return row;
-  int64_t first = 0;
-  for (int64_t count = args.out_count; count > 1; count -= count / 2) {
-    if (args.out_rows[first + count / 2] <= row) first += count / 2;
-  }
-  return first;
+  return LastThat(args.out_count, [&](int64_t place) { return args.out_rows[place] <= row; });
+}
+
+// The part that has a list's row `i`.
+LOSSD_INLINE const UpdateList::Part& PartAt(const UpdateList& args, int64_t i) {
+  return args
+      .parts[LastThat(args.part_count, [&](int64_t part) { return args.parts[part].first <= i; })];
+}
+
+template <class V>
+LOSSD_INLINE V WithTerm(const RowTerms& terms, V sum, V upstream, float factor) {
+  return terms.factors_divide ? sum + upstream / V(factor) : Fma(upstream, V(factor), sum);
+}
+
+LOSSD_INLINE float FactorOf(const RowTerms& terms, int64_t term) {
+  return terms.factors != nullptr ? terms.factors[term] : 1.0F;
 }
 
 LOSSD_INLINE bool HasElementwiseSecond(const Update& args) {

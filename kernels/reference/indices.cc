@@ -1,8 +1,6 @@
 #include "kernels/math/indices.h"
 
 #include <algorithm>
-#include <bit>
-#include <numeric>
 #include <utility>
 
 #include "kernels/host_kernels.h"
@@ -31,6 +29,23 @@ void Run(const WidenIndices& args, Range elements) {
   };
   // The usual type gets a loop of its own, with no dispatch inside.
   local.in.type == DType::kInt64 ? widen({local.in.data, DType::kInt64}) : widen(local.in);
+}
+
+void Run(const KeyIndices& args, Range positions) {
+  const KeyIndices local = args;  // A copy, which the stores below cannot alias.
+  for (int64_t i = positions.begin; i < positions.end;) {
+    const int64_t table = TableAt(local, i);
+    const bool is_last = table + 1 == local.tables.count;
+    const int64_t end =
+        is_last ? positions.end : Least(positions.end, TableStart(local, table + 1));
+    for (; i < end; ++i) {
+      const int64_t index =
+          local.in.type == DType::kInt64 ? Load(IndicesIn{local.in.data}, i) : Load(local.in, i);
+      if (!WriteKey(local, i, table, index)) continue;
+      RecordBad(local.first_bad, i);
+      RecordBad(local.first_bad_table, table);
+    }
+  }
 }
 
 void Run(const OffsetsToBounds& args) {
@@ -62,31 +77,32 @@ void Run(const Scan& args) {
   }
 }
 
-// A radix sort, least significant digit first, which is stable and allocates nothing.
-void Run(const SortByRow& args) {
-  constexpr int kDigitBits = 11;
-  constexpr int64_t kDigits = 1 << kDigitBits;
-  const int64_t passes = CeilDiv(std::bit_width(static_cast<uint64_t>(args.row_count)), kDigitBits);
-  int64_t* from = args.order;
-  int64_t* to = args.spare;
-  if (passes % 2 == 1) std::swap(from, to);  // So that the last pass writes `order`.
-  std::iota(from, from + args.count, int64_t{0});
-  for (int pass = 0; pass < passes; ++pass) {
-    const auto digit = [&](int64_t position) {
-      return (args.rows[position] >> (pass * kDigitBits)) & (kDigits - 1);
-    };
-    int64_t next[kDigits] = {};
-    for (int64_t i = 0; i < args.count; ++i) ++next[digit(i)];
-    std::exclusive_scan(next, next + kDigits, next, int64_t{0});
-    for (int64_t i = 0; i < args.count; ++i) to[next[digit(from[i])]++] = from[i];
-    std::swap(from, to);
+void Run(const DistinctRows& args) {
+  const DistinctRows local = args;  // A copy, which the stores below cannot alias.
+  int64_t found = 0;
+  int64_t previous = -1;
+  for (int64_t i = 0; i < local.lookup.count; ++i) {
+    const int64_t row = SortedRow(local, i);
+    local.slots[i] = found;
+    if (row == local.lookup.padding_row) continue;
+    // A repeated row is written again, since a branch on it would often be mispredicted.
+    found += row != std::exchange(previous, row) ? 1 : 0;
+    local.rows[found - 1] = RowInTable(local.lookup, row);
   }
+  local.slots[local.lookup.count] = *local.found = found;
+}
+
+void Run(const ListTerms& args, Range sorted_positions) {
+  const ListTerms local = args;  // A copy, which the stores cannot alias.
+  for (int64_t i = sorted_positions.begin; i < sorted_positions.end; ++i) ListTerm(local, i);
 }
 
 void Run(const NumberRows& args, Range sorted_positions) {
   for (int64_t i = sorted_positions.begin; i < sorted_positions.end; ++i) NumberPosition(args, i);
 }
 
-void Run(const CountBelow& args) { SearchAndCount(args); }
+void Run(const CountBelow& args) {
+  for (int64_t i = 0; i < args.count; ++i) SearchAndCount(args, i);
+}
 
 }  // namespace lossd::kernels

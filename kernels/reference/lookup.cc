@@ -7,7 +7,8 @@ namespace lossd::kernels::reference {
 namespace {
 
 float LookedUp(const Lookup& lookup, int64_t position, int64_t column) {
-  return Load(lookup.table, lookup.rows[position] * lookup.width + column);
+  const int64_t row = lookup.rows[position];
+  return Load(TableOf(lookup, row), RowInTable(lookup, row) * lookup.width + column);
 }
 
 float BagColumn(const Bag& args, int64_t bag, int64_t column) {
@@ -21,7 +22,8 @@ float BagColumn(const Bag& args, int64_t bag, int64_t column) {
     } else if (first || Beats(value, result)) {
       result = value;
       if (args.trace.winners != nullptr) {
-        args.trace.winners[bag * args.lookup.width + column] = static_cast<uint32_t>(i);
+        args.trace.winners[PlaceOfBag(args, bag) * args.lookup.width + column] =
+            static_cast<uint32_t>(i);
       }
     }
     first = false;
@@ -57,11 +59,12 @@ void RunGather(const Gather& args, Range positions) {
 void RunBag(const Bag& args, Range bags) {
   const int64_t width = args.lookup.width;
   for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
-    const float size = TraceBag(args, bag);
+    const int64_t place = PlaceOfBag(args, bag);
+    const float size = TraceBag(args, bag, place);
     const bool divide = args.mode == BagMode::kMean && size > 0.0F;
     for (int64_t column = 0; column < width; ++column) {
       const float result = BagColumn(args, bag, column);
-      Store(args.out, bag * width + column, divide ? result / size : result);
+      Store(args.out, place * width + column, divide ? result / size : result);
     }
   }
 }

@@ -7,10 +7,7 @@ namespace lossd::kernels {
 
 void reference::RunSumTiles(const SumTiles& args, Range tiles) {
   for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-    args.tile_sums[tile] = TileSum(tile, args.count, [&](int64_t i) {
-      const float value = Load(args.in, i);
-      return args.squares ? value * value : value;
-    });
+    args.tile_sums[tile] = TileSum(tile, args.count, [&](int64_t i) { return Load(args.in, i); });
   }
 }
 
@@ -18,6 +15,14 @@ void Run(const SumTree& args) {
   PairTree tree;
   for (int64_t tile = 0; tile < args.tiles; ++tile) tree.Add(args.tile_sums[tile]);
   *args.out = Canonical(tree.Total());
+}
+
+void Run(const SumEach& args, Range arrays) {
+  for (int64_t n = arrays.begin; n < arrays.end; ++n) {
+    const SumEach::Array array = args.arrays[n];
+    args.out[n] = ToBits(
+        Canonical(reference::RowSum(array.count, [&](int64_t i) { return array.values[i]; })));
+  }
 }
 
 void Run(const Average& args) {

@@ -90,11 +90,11 @@ class Launcher {
 
   void operator()(const kernels::Fill& args) { Over(kernels::Run, args, args.count, 1); }
   void operator()(const kernels::WidenIndices& args) { Over(kernels::Run, args, args.count, 2); }
+  void operator()(const kernels::KeyIndices& args) { Over(kernels::Run, args, args.count, 2); }
   void operator()(const kernels::TargetWeights& args) { Over(kernels::Run, args, args.count, 1); }
   void operator()(const kernels::OffsetsToBounds& args) { kernels::Run(args); }
   void operator()(const kernels::ResetBounds& args) { kernels::Run(args); }
   void operator()(const kernels::Scan& args) { kernels::Run(args); }
-  void operator()(const kernels::SortByRow& args) { kernels::Run(args); }
   void operator()(const kernels::DistinctRows& args) { kernels::Run(args); }
   void operator()(const kernels::CountBelow& args) { kernels::Run(args); }
   void operator()(const kernels::SumTree& args) { kernels::Run(args); }
@@ -125,12 +125,25 @@ class Launcher {
   void operator()(const kernels::NumberRows& args) {
     Over(kernels::Run, args, args.lookup.count, 4);
   }
+  void operator()(const kernels::SortByRow& args) {
+    constexpr int kBuckets = kernels::SortBuckets::kCount;
+    const kernels::SortBuckets dealt = kernels::Deal(args);
+    Over(kBuckets, 4 * args.count / kBuckets,
+         [&](Range buckets) { kernels::Run(args, dealt, buckets); });
+  }
+  void operator()(const kernels::ListTerms& args) {
+    Over(kernels::Run, args, args.sum.lookup.count, 4);
+  }
   void operator()(const kernels::AddRows& args) {
     Over(kernels_.add_rows, args, args.count, args.width);
   }
   void operator()(const kernels::Update& args) {
     Over(kernels_.update, args, args.count, args.width);
   }
+  void operator()(const kernels::UpdateList& args) {
+    Over(args.count, args.width, [&](Range rows) { kernels::Run(args, rows, kernels_); });
+  }
+  void operator()(const kernels::SumEach& args) { Over(kernels::Run, args, args.count, kTile); }
   void operator()(const kernels::RowLoss& args) {
     Over(kernels_.row_loss, args, args.rows, args.width + kRowOverhead);
   }
@@ -167,12 +180,16 @@ class Launcher {
   template <class Args>
   using RangeKernel = void (*)(const Args&, Range);
 
-  template <class Args>
-  void Over(RangeKernel<Args> kernel, const Args& args, int64_t count, int64_t elements_each) {
+  void Over(int64_t count, int64_t elements_each, absl::FunctionRef<void(Range)> work) {
     const Split split = SplitWork(count, elements_each, team_.size());
     team_.Run(split.tasks(), team_.size(), [&](int64_t task, int /*thread*/) {
-      if (!cancellation_.IsCancelled()) kernel(args, split[task]);
+      if (!cancellation_.IsCancelled()) work(split[task]);
     });
+  }
+
+  template <class Args>
+  void Over(RangeKernel<Args> kernel, const Args& args, int64_t count, int64_t elements_each) {
+    Over(count, elements_each, [&](Range range) { kernel(args, range); });
   }
 
   template <class Args>

@@ -13,6 +13,46 @@
 namespace lossd::server {
 namespace {
 
+int64_t RowsIn(const CallPlan::GradientShare& share, const Execution& execution) {
+  return execution.Word(share.end) - execution.Word(share.first);
+}
+
+// The one gradient of a call of several tables.
+struct JointGradient {
+  JointGradient(const AdmittedCall& call, const Execution& execution) {
+    for (const auto& [name, share] : call.plan.gradient_shares)
+      kept_rows += RowsIn(share, execution);
+    for (size_t i = 0; i < call.results.size() && !call.plan.gradient_shares.empty(); ++i) {
+      const ResultSpec& spec = call.plan.results[i];
+      if (spec.role == ResultSpec::Role::kAccumulated) {
+        whole.values = call.results[i];
+        whole.unsummed = spec.terms;
+      } else if (spec.role == ResultSpec::Role::kAccumulatedRows) {
+        whole.rows = call.results[i];
+        whole.count = execution.Word(spec.count_slot);
+      }
+    }
+  }
+
+  Gradient PartOf(const CallPlan::GradientShare& share, const Execution& execution) const {
+    Gradient part = whole;
+    part.count = RowsIn(share, execution);
+    part.first = execution.Word(share.first);
+    part.share =
+        static_cast<double>(part.count) / static_cast<double>(std::max<int64_t>(kept_rows, 1));
+    return part;
+  }
+
+  // It also has the terms of tables that are frozen or unused, and the rest's sums are far smaller.
+  bool IsMostlyWaste(int64_t width) const {
+    return kept_rows < whole.count &&
+           4 * kept_rows * width * int64_t{sizeof(float)} < whole.values->size();
+  }
+
+  Gradient whole;
+  int64_t kept_rows = 0;
+};
+
 // What the call wrote on one site.
 Gradient TakeGradient(AdmittedCall& call, const Execution& execution, const std::string& name,
                       int site, int64_t rows) {
@@ -20,7 +60,10 @@ Gradient TakeGradient(AdmittedCall& call, const Execution& execution, const std:
   for (size_t i = 0; i < call.results.size(); ++i) {
     const ResultSpec& spec = call.plan.results[i];
     if (spec.name != name || spec.site != site) continue;
-    if (spec.role == ResultSpec::Role::kAccumulated) gradient.values = std::move(call.results[i]);
+    if (spec.role == ResultSpec::Role::kAccumulated) {
+      gradient.values = std::move(call.results[i]);
+      gradient.unsummed = spec.terms;
+    }
     if (spec.role != ResultSpec::Role::kAccumulatedRows) continue;
     gradient.rows = std::move(call.results[i]);
     gradient.count = execution.Word(spec.count_slot);
@@ -89,9 +132,9 @@ void Accumulation::Recut(const CheckedCall& call, const CheckedArgument& argumen
     terms[i].rows = ranges[i];
     if (earlier.empty()) continue;
     AddTask(phase, *layout.devices[i], call, argument.name,
-            [=, &shard = terms[i]](Stream&) -> Status {
-              LOSSD_ASSIGN_OR_RETURN(
-                  shard.terms, TermsOfRows(earlier, shard.rows, rows.width, *layout.devices[i]));
+            [=, &shard = terms[i]](Stream& stream) -> Status {
+              LOSSD_ASSIGN_OR_RETURN(shard.terms, TermsOfRows(earlier, shard.rows, rows.width,
+                                                              *layout.devices[i], stream));
               return Ok{};
             });
   }
@@ -99,6 +142,8 @@ void Accumulation::Recut(const CheckedCall& call, const CheckedArgument& argumen
 
 Status Accumulation::Add(AdmittedCall& call, const Execution& execution, Phase& phase) {
   call.workspaces.clear();  // A sum may need the room.
+  const JointGradient joint(call, execution);
+  const bool is_joint = joint.whole.values != nullptr;
   for (const std::string& name : call.bound.accumulated) {
     const CheckedArgument& argument = *FindNamed(call.arguments, name);
     const std::string& incarnation = argument.resident->info.incarnation;
@@ -110,9 +155,17 @@ Status Accumulation::Add(AdmittedCall& call, const Execution& execution, Phase& 
     for (int shard = 0; shard < std::ssize(terms); ++shard) {
       const int site = argument.IsCut() ? shard : call.bound.home;
       const Rows rows = {terms[shard].rows.count, RowsOf(argument.shape).width};
-      auto add = [this, &own = terms[shard].terms, rows, parameter = argument.resident,
-                  latest = TakeGradient(call, execution, name, site, rows.count)](
-                     Stream& stream) mutable -> Status {
+      Gradient latest = is_joint ? joint.PartOf(call.plan.gradient_shares.at(name), execution)
+                                 : TakeGradient(call, execution, name, site, rows.count);
+      // Many ids of few rows take less room once they are summed.
+      const bool sums_now =
+          is_joint ? joint.IsMostlyWaste(rows.width)
+                   : latest.unsummed && ByteCount(DType::kFloat32, {{latest.count, rows.width}}) <
+                                            latest.values->size();
+      auto add = [this, &own = terms[shard].terms, rows, parameter = argument.resident, sums_now,
+                  latest = std::move(latest)](Stream& stream) mutable -> Status {
+        if (sums_now)
+          LOSSD_RETURN_IF_ERROR(SumTerms(latest, rows.width, *latest.values->device, stream));
         LOSSD_RETURN_IF_ERROR(AddTerm(own, std::move(latest), rows, stream));
         if (has_several_ranks_ && own[0].rows == nullptr) ParkIfCrowded(own[0], *parameter);
         return Ok{};

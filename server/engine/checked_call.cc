@@ -25,10 +25,11 @@ bool Collect(const Result<T>& result, Violations& violations) {
   return false;
 }
 
-Status CheckListLengths(const Call& call) {
-  const auto check = [](const char* list, size_t length) -> Status {
-    if (length <= kMaxListLength) return Ok{};
-    return TooMany(list, "entries", length, kMaxListLength, "pass only what the op takes.");
+Status CheckListLengths(const Call& call, const Op& op) {
+  const size_t most = kMaxListLength + (NumberedPrefix(op).empty() ? 0 : kMostNumbered);
+  const auto check = [=](const char* list, size_t length) -> Status {
+    if (length <= most) return Ok{};
+    return TooMany(list, "entries", length, most, "pass only what the op takes.");
   };
   LOSSD_RETURN_IF_ERROR(check("arguments", call.arguments.size()));
   LOSSD_RETURN_IF_ERROR(check("options", call.options.size()));
@@ -163,7 +164,7 @@ void Size(const Call& call, CheckedCall& checked, Violations& violations) {
 
 void Check(const Engine& engine, const Call& call, const Op& op, CheckedCall& checked,
            Violations& violations) {
-  if (!Collect(CheckListLengths(call), violations)) return;
+  if (!Collect(CheckListLengths(call, op), violations)) return;
   bool resolved = true;
   for (const Argument& argument : call.arguments) {
     resolved &= AddArgument(engine, call, argument, argument.name, checked, violations);

@@ -36,7 +36,9 @@ std::string FormatElement(DType dtype, const Element& element) {
   return absl::StrCat(kernels::Load(kernels::IndicesIn{element.bytes, dtype}, 0));
 }
 
-Violation ExplainCheck(const AdmittedCall& call, const CallPlan::Check& check, int64_t index) {
+Violation ExplainCheck(const AdmittedCall& call, const CallPlan::Check& check,
+                       const Executor::Words& words) {
+  const int64_t index = words[check.slot].value_or(0);
   const CheckedArgument& argument = *FindNamed(call.arguments, check.argument);
   const TensorMemory& memory = call.inputs[&argument - call.arguments.data()];
   std::vector<int64_t> position = PositionOf(index, argument.shape);
@@ -49,6 +51,7 @@ Violation ExplainCheck(const AdmittedCall& call, const CallPlan::Check& check, i
             const Element element = ReadElement(argument.dtype, memory, i);
             return kernels::Load(kernels::IndicesIn{element.bytes, argument.dtype}, 0);
           },
+      .word = [&](size_t slot) { return words[slot].value_or(0); },
   };
   Violation violation = check.explain(bad);
   violation.arguments = {argument.name};
@@ -62,7 +65,7 @@ Status CheckValues(const AdmittedCall& call, const Executor::Words& words) {
   Violations violations;
   for (const CallPlan::Check& check : call.plan.checks) {
     const int64_t first_bad = words[check.slot].value_or(kernels::kNoneBad);
-    if (first_bad != kernels::kNoneBad) violations.push_back(ExplainCheck(call, check, first_bad));
+    if (first_bad != kernels::kNoneBad) violations.push_back(ExplainCheck(call, check, words));
   }
   if (!violations.empty()) return Error{std::move(violations)};
   return Ok{};

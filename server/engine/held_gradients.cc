@@ -28,7 +28,7 @@ void AddFills(const Engine& engine, const StoredTensor& parameter, const Terms& 
     const auto sum = [=, &shard = result[i],
                       &device = *layout.devices[i]](Stream& stream) -> Status {
       LOSSD_ASSIGN_OR_RETURN(std::vector<Gradient> parts,
-                             TermsOfRows(terms, shard.rows, rows.width, device));
+                             TermsOfRows(terms, shard.rows, rows.width, device, stream));
       LOSSD_ASSIGN_OR_RETURN(
           shard.terms.emplace_back(),
           reduce(std::move(parts), {shard.rows.count, rows.width}, device, stream));

@@ -1,7 +1,10 @@
 #include "server/framework/binding.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "common/text.h"
 #include "server/framework/forms.h"
 
@@ -22,8 +25,8 @@ std::vector<std::string> ArgumentNames(const Op& op) {
   return names;
 }
 
-Violation UnknownArgument(const Op& op, const std::string& name, const std::string& message) {
-  const std::vector<std::string> known = ArgumentNames(op);
+Violation UnknownArgument(const Op& op, const std::vector<std::string>& known,
+                          const std::string& name, const std::string& message) {
   return {.reason = reason::kUnknownArgument,
           .arguments = {Clip(name)},
           .message = message,
@@ -34,12 +37,12 @@ Violation UnknownArgument(const Op& op, const std::string& name, const std::stri
                      : SuggestName(name, known)};
 }
 
-void CheckNames(const Op& op, const std::vector<Operand>& operands, Violations& violations) {
-  const std::vector<std::string> known = ArgumentNames(op);
+void CheckNames(const Op& op, const std::vector<std::string>& known,
+                const std::vector<Operand>& operands, Violations& violations) {
   for (const Operand& operand : operands) {
     if (!Contains(known, operand.name)) {
-      violations.push_back(
-          UnknownArgument(op, operand.name, "there is no argument " + Quote(operand.name) + "."));
+      violations.push_back(UnknownArgument(op, known, operand.name,
+                                           "there is no argument " + Quote(operand.name) + "."));
     } else if (FindNamed(operands, operand.name) != &operand) {
       violations.push_back({.reason = reason::kUnknownArgument,
                             .arguments = {operand.name},
@@ -49,17 +52,19 @@ void CheckNames(const Op& op, const std::vector<Operand>& operands, Violations& 
   }
 }
 
-void CheckWrt(const Form& form, const BoundCall& call, Violations& violations) {
+void CheckWrt(const BoundCall& call, const std::vector<std::string>& known,
+              Violations& violations) {
   for (const std::string& name : call.wrt) {
     const std::string asks = "'wrt' asks for the gradient of " + Quote(name);
-    if (!Contains(ArgumentNames(*call.op), name)) {
-      violations.push_back(UnknownArgument(*call.op, name, asks + ", which is not an argument."));
+    if (!Contains(known, name)) {
+      violations.push_back(
+          UnknownArgument(*call.op, known, name, asks + ", which is not an argument."));
     } else if (!call.Has(name)) {
       violations.push_back({.reason = reason::kMissingArgument,
                             .arguments = {name},
                             .message = asks + ", which was not passed.",
                             .fix = "pass " + Quote(name) + ", or take it out of 'wrt'."});
-    } else if (!FindNamed(form, name)->differentiable) {
+    } else if (!FindNamed(*call.form, name)->differentiable) {
       violations.push_back(
           {.reason = reason::kInvalidOption,
            .arguments = {name, "wrt"},
@@ -90,10 +95,39 @@ std::vector<RowRange> BoundCall::Cut(std::string_view name) const {
   return {{0, rows}};
 }
 
+std::string NumberedPrefix(const Op& op) {
+  for (const ArgumentSpec& spec : op.forms.front()) {
+    if (spec.name.ends_with(kNumber)) return absl::StrReplaceAll(spec.name, {{kNumber, ""}});
+  }
+  return "";
+}
+
+Op SpellOut(Op op, int64_t count) {
+  for (Form& form : op.forms) {
+    for (const ArgumentSpec& spec : std::exchange(form, {})) {
+      for (int64_t i = 0; i < (spec.name.ends_with(kNumber) ? count : 1); ++i) {
+        ArgumentSpec& added = form.emplace_back(spec);
+        for (std::string* text : {&added.name, &added.dimensions})
+          absl::StrReplaceAll({{kNumber, absl::StrCat(i)}}, text);
+      }
+    }
+  }
+  return op;
+}
+
 Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const Options& options,
                        const std::vector<std::string>& wrt) {
+  if (const std::string prefix = NumberedPrefix(op); !prefix.empty()) {
+    const int64_t count = std::ranges::count_if(
+        operands, [&](const Operand& operand) { return operand.name.starts_with(prefix); });
+    auto spelled_out = std::make_shared<const Op>(SpellOut(op, std::max<int64_t>(count, 1)));
+    Result<BoundCall> call = Bind(*spelled_out, operands, options, wrt);
+    if (call.ok()) call->spelled_out = std::move(spelled_out);
+    return call;
+  }
   Violations violations;
-  CheckNames(op, operands, violations);
+  const std::vector<std::string> known = ArgumentNames(op);
+  CheckNames(op, known, operands, violations);
   const FormMatch match = MatchForm(op, operands);
   violations.insert(violations.end(), match.violations.begin(), match.violations.end());
   const bool operands_fit = violations.empty();
@@ -103,7 +137,7 @@ Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const
                     .options = BoundOptions::Bind(op.options, options, violations)};
   for (Violation& violation : violations) {
     const std::string& name = violation.arguments.front();
-    if (violation.reason == reason::kInvalidOption && Contains(ArgumentNames(op), name)) {
+    if (violation.reason == reason::kInvalidOption && Contains(known, name)) {
       violation.fix = "pass " + Quote(name) + " among the arguments.";
     }
   }
@@ -119,7 +153,7 @@ Result<BoundCall> Bind(const Op& op, const std::vector<Operand>& operands, const
   };
   const bool options_fit = std::none_of(violations.begin(), violations.end(), is_bad_option);
   if (operands_fit && options_fit && op.check != nullptr) op.check(call, violations);
-  if (operands_fit) CheckWrt(*match.form, call, violations);
+  if (operands_fit) CheckWrt(call, known, violations);
   if (!violations.empty()) return Error{std::move(violations)};
   return call;
 }

@@ -4,6 +4,7 @@
 #ifndef LOSSD_SERVER_FRAMEWORK_OP_H_
 #define LOSSD_SERVER_FRAMEWORK_OP_H_
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,11 @@ namespace lossd::server {
 
 // The dimensions of an argument whose shape must broadcast to that of an earlier "...".
 inline constexpr char kBroadcast[] = "broadcast";
+
+// In an argument's name, this makes it stand for a list: "weight.{i}" is "weight.0", "weight.1" and
+// so on. In its dimensions, it marks a size that each has for itself.
+inline constexpr char kNumber[] = "{i}";
+inline constexpr int64_t kMostNumbered = 512;
 
 struct ArgumentSpec {
   ArgumentSpec Optional() && {
@@ -91,6 +97,7 @@ struct BoundCall {
   std::vector<RowRange> Cut(std::string_view name) const;
 
   const Op* op = nullptr;
+  std::shared_ptr<const Op> spelled_out;  // Owns `op`, if that has numbered arguments.
   const Form* form = nullptr;
   std::vector<Operand> operands;  // In the form's order.
   BoundOptions options;

@@ -9,6 +9,7 @@
 
 #include "server/framework/op.h"
 #include "server/runtime/executor.h"
+#include "server/runtime/terms_layout.h"
 
 namespace lossd::server {
 
@@ -18,6 +19,7 @@ struct BadElement {
   std::string where;  // Such as "'target'[2,0]".
   std::string value;
   std::function<int64_t(int64_t)> integer_at;  // Reads any element of an index argument.
+  std::function<int64_t(size_t)> word;         // Any that has been read, by its slot.
 };
 
 // Gives the reason, the message, what was expected, and the fix. The engine adds the rest.
@@ -36,6 +38,7 @@ struct ResultSpec {
   int site = 0;
   bool is_shard = false;  // Of a gradient, which has a result for each site, in their order.
   size_t count_slot = 0;  // The word that says how many kAccumulatedRows there are.
+  std::optional<TermsLayout> terms;  // If kAccumulated is not summed.
 };
 
 // What a call will do on its devices, as data.
@@ -64,6 +67,12 @@ struct CallPlan {
     std::string fix;  // A clause.
   };
 
+  // The slots of two words.
+  struct GradientShare {
+    size_t first;
+    size_t end;
+  };
+
   // Emits `call`. With a null `memory`, every address in the kernels is null.
   static CallPlan Of(const BoundCall& call, const Memory* memory);
 
@@ -72,6 +81,7 @@ struct CallPlan {
   Schedule schedule = {Stage()};  // Only home works in the first stage, and in the last.
   std::vector<Check> checks;
   size_t words = 0;
+  std::map<std::string, GradientShare> gradient_shares;  // By argument.
   // Once this word is read, emit again: transfers may shrink, and a sparse gradient may grow.
   std::optional<size_t> awaited_count;
   std::vector<int64_t> workspace_bytes;  // By site.

@@ -44,6 +44,12 @@ kernels::FloatsIn Site::Receive(kernels::FloatsIn from, int64_t count, int64_t m
   return {ReceiveBytes(from.data, count * size, most * size), from.type};
 }
 
+const void* Site::UploadBytes(ByteSpan bytes) {
+  std::byte* const to = WorkspaceBytes(std::ssize(bytes));
+  program_->stage().writes.push_back({index_, {bytes.begin(), bytes.end()}, to});
+  return to;
+}
+
 void* Site::ReceiveBytes(const void* from, int64_t bytes, int64_t most) {
   if (reaches_home()) return const_cast<void*>(from);
   std::byte* const to = WorkspaceBytes(most);
@@ -135,17 +141,32 @@ kernels::FloatsOut Shard::Gradient(std::string_view argument) {
           dtype};
 }
 
+size_t Shard::AddListedRows(const std::string& argument, int64_t most_rows, ListRows list) {
+  const bool is_shard = !program().call_[argument].shards.empty();
+  auto* const count = reinterpret_cast<int64_t*>(program().AddResult(
+      {Role::kAccumulatedRows, argument, DType::kInt64, {1 + most_rows}, index(), is_shard}));
+  Launch(list(count, From(count, 1)));
+  return program().plan_.results.back().count_slot = Read(count);
+}
+
+std::byte* Shard::UnsummedGradient(const std::string& argument, const TermsLayout& layout,
+                                   ListRows list) {
+  AddListedRows(argument, layout.most_rows, list);
+  return program().AddResult({.role = Role::kAccumulated,
+                              .name = argument,
+                              .dtype = DType::kUint8,
+                              .shape = {layout.bytes()},
+                              .site = index(),
+                              .terms = layout});
+}
+
 float* Shard::SparseGradient(const std::string& argument, int64_t most_rows,
-                             std::optional<int64_t> late_rows,
-                             absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list) {
+                             std::optional<int64_t> late_rows, ListRows list) {
   // Up to this, room for every id costs less than the wait for the count of distinct ones.
   constexpr int64_t kMostUncountedBytes = 64 << 20;
   const Operand& table = program().call_[argument];
   const bool is_shard = !table.shards.empty();
-  auto* const count = reinterpret_cast<int64_t*>(program().AddResult(
-      {Role::kAccumulatedRows, argument, DType::kInt64, {1 + most_rows}, index(), is_shard}));
-  Launch(list(count, From(count, 1)));
-  const size_t slot = program().plan_.results.back().count_slot = Read(count);
+  const size_t slot = AddListedRows(argument, most_rows, list);
   ResultSpec values = {Role::kAccumulated,
                        argument,
                        DType::kFloat32,
@@ -226,17 +247,21 @@ kernels::FloatsIn Program::GradOutput(int64_t default_count) {
   return {Constant(1.0F, default_count)};
 }
 
-int64_t* Program::NewCheck(std::string argument, Explain explain) {
+Program::Slot Program::NewSlot() {
   // Side by side, they take one launch to fill and one copy to read.
   constexpr int64_t kSlots = kDeviceAlignment / sizeof(int64_t);
-  const int64_t slot = std::ssize(plan_.checks) % kSlots;
-  if (slot == 0) {
-    check_slots_ = Workspace<int64_t>(kSlots);
-    Launch(kernels::Fill{check_slots_, kSlots, sizeof(int64_t), kernels::kNoneBad});
+  const int64_t place = slot_count_++ % kSlots;
+  if (place == 0) {
+    slots_ = Workspace<int64_t>(kSlots);
+    Launch(kernels::Fill{slots_, kSlots, sizeof(int64_t), kernels::kNoneBad});
   }
-  int64_t* const first_bad = From(check_slots_, slot);
-  plan_.checks.push_back({std::move(argument), Read(first_bad), std::move(explain)});
-  return first_bad;
+  return {From(slots_, place), Read(From(slots_, place))};
+}
+
+int64_t* Program::NewCheck(std::string argument, Explain explain) {
+  const Slot slot = NewSlot();
+  plan_.checks.push_back({std::move(argument), slot.number, std::move(explain)});
+  return slot.word;
 }
 
 const int64_t* Program::WidenIndices(const std::string& argument, kernels::WidenIndices rule,

@@ -35,6 +35,12 @@ class Site {
   // `count` copies of `value`, in the workspace.
   float* Constant(float value, int64_t count = 1);
 
+  // A copy in the workspace, for the kernels of this stage and later ones.
+  template <class T>
+  const T* Upload(const std::vector<T>& values) {
+    return static_cast<const T*>(UploadBytes(std::as_bytes(std::span(values))));
+  }
+
   void Launch(const Kernel& kernel);
   // The loop outlives the op's `emit`, so it must own what it uses.
   void Launch(int64_t turns, std::function<std::vector<Kernel>(int64_t turn)> kernels);
@@ -67,6 +73,7 @@ class Site {
 
  private:
   std::byte* WorkspaceBytes(int64_t bytes);
+  const void* UploadBytes(ByteSpan bytes);
   void* ReceiveBytes(const void* from, int64_t bytes, int64_t most);
 
   Program* program_;
@@ -88,12 +95,16 @@ class Shard : public Site {
   // last shard's are zeros.
   kernels::FloatsOut Gradient(std::string_view argument);
 
+  using ListRows = absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)>;
+
   // For an accumulated table. Launches what `list` makes of room for a count and up to `most_rows`
   // row numbers, and gives room for the gradient of the rows that it has listed. That room is
   // admitted only if it is small. Else it waits for the count, unless `late_rows` is to bound it.
   float* SparseGradient(const std::string& argument, int64_t most_rows,
-                        std::optional<int64_t> late_rows,
-                        absl::FunctionRef<Kernel(int64_t* count, int64_t* rows)> list);
+                        std::optional<int64_t> late_rows, ListRows list);
+  // The same, but it gives room for the gradient's terms.
+  std::byte* UnsummedGradient(const std::string& argument, const TermsLayout& layout,
+                              ListRows list);
 
  private:
   // Where an argument's rows, or its gradient's, lie on one site.
@@ -103,6 +114,8 @@ class Shard : public Site {
     std::byte* address;
   };
 
+  // Returns the slot of their count.
+  size_t AddListedRows(const std::string& argument, int64_t most_rows, ListRows list);
   const std::vector<Piece>& GradientPieces(const Operand& operand);
   // Its rows in one of the pieces, if it can use them there. Else room for them, with a call of
   // link(site, there, here, bytes) for each piece that has some.
@@ -146,6 +159,19 @@ class Program : public Site {
     plan_.workspace_cause = std::move(cause);
   }
 
+  // Says that the one UnsummedGradient has the rows of several arguments, and that those of
+  // `argument` lie between the counts in two words.
+  void ShareGradient(const std::string& argument, CallPlan::GradientShare share) {
+    plan_.gradient_shares[argument] = share;
+  }
+
+  // A word that starts at kNoneBad, and is read at the end of the stage.
+  struct Slot {
+    int64_t* word;
+    size_t number;
+  };
+  Slot NewSlot();
+
   // A `first_bad` slot for a kernel that checks `argument`. If it is lowered, the call fails at the
   // end of the stage.
   int64_t* NewCheck(std::string argument, Explain explain);
@@ -185,7 +211,8 @@ class Program : public Site {
   std::map<std::string, kernels::FloatsOut, std::less<>> gradients_;
   std::map<std::string, std::vector<Shard::Piece>> gradient_pieces_;
   std::vector<Transfer> homeward_;
-  int64_t* check_slots_ = nullptr;
+  int64_t* slots_ = nullptr;
+  int64_t slot_count_ = 0;
 };
 
 inline kernels::Matrix Transposed(kernels::Matrix matrix) {

@@ -3,24 +3,23 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "common/text.h"
 
 namespace lossd::server {
-namespace {
 
-Violation ExplainIndex(const BadElement& bad, int64_t rows) {
+Violation ExplainIndex(const BadElement& bad, const std::string& table, int64_t rows) {
   const int64_t index = bad.integer_at(bad.index);
   const std::string expected = absl::StrCat("in [0, ", rows, ")");
-  std::string fix = "correct the index, or give 'weight' more rows.";
-  if (index == rows) fix = "if the indices count from 1, subtract 1; else give 'weight' more rows.";
+  const std::string enlarge = "give " + Quote(table) + " more rows.";
+  std::string fix = "correct the index, or " + enlarge;
+  if (index == rows) fix = "if the indices count from 1, subtract 1; else " + enlarge;
   if (index < 0) fix = "pad with the index of a real row, and pass that as padding_idx.";
   return {.reason = reason::kIndexOutOfRange,
-          .message = absl::StrCat(bad.where, " is ", bad.value, ", but 'weight' has ", rows,
-                                  " rows, so an index must be ", expected, "."),
+          .message = absl::StrCat(bad.where, " is ", bad.value, ", but ", Quote(table), " has ",
+                                  rows, " rows, so an index must be ", expected, "."),
           .expected = expected,
           .fix = fix};
 }
-
-}  // namespace
 
 std::vector<OptionSpec> WithLookupOptions(std::vector<OptionSpec> options) {
   options.insert(
@@ -55,9 +54,9 @@ void CheckPaddingRow(const BoundOptions& options, int64_t rows, Violations& viol
 kernels::Lookup EmitLookup(const BoundCall& call, Program& program) {
   const int64_t rows = call["weight"].shape[0];
   const int64_t count = call["input"].count();
-  const int64_t* const indices =
-      program.WidenIndices("input", {.highest = rows - 1},
-                           [=](const BadElement& bad) { return ExplainIndex(bad, rows); });
+  const int64_t* const indices = program.WidenIndices(
+      "input", {.highest = rows - 1},
+      [=](const BadElement& bad) { return ExplainIndex(bad, "weight", rows); });
   if (rows == 0) program.AwaitChecks();
   return {program.Floats("weight"), call["weight"].shape[1], indices, count,
           PaddingRow(call.options, rows)};

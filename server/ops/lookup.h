@@ -24,6 +24,8 @@ int64_t PaddingRow(const BoundOptions& options, int64_t rows);
 // is that of a call without shards.
 kernels::Lookup EmitLookup(const BoundCall& call, Program& program);
 
+Violation ExplainIndex(const BadElement& bad, const std::string& table, int64_t rows);
+
 // For the lengths of bags.
 Violation ExplainNegativeLength(const BadElement& bad);
 

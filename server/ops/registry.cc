@@ -17,6 +17,7 @@ const std::vector<Op>& AllOps() {
       BatchHardTripletLossOp(),
       EmbeddingOp(),
       EmbeddingBagOp(),
+      EmbeddingBagCollectionOp(),
       LengthsToOffsetsOp(),
       LinearOp(),
       LinearCrossEntropyOp(),

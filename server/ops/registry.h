@@ -20,6 +20,7 @@ Op TripletMarginLossOp();
 Op BatchHardTripletLossOp();
 Op EmbeddingOp();
 Op EmbeddingBagOp();
+Op EmbeddingBagCollectionOp();
 Op LengthsToOffsetsOp();
 Op LinearOp();
 Op LinearCrossEntropyOp();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "server/ops/bags.h"
 #include "server/ops/lookup.h"
 
 namespace lossd::server {
@@ -107,12 +108,12 @@ void Table::EmitGradient(kernels::SegmentSum sum, int64_t bags) {
   sum.divide_by_frequency = call_.options.Flag("scale_grad_by_freq");
   if (shards_.size() == 1) {
     sum.order = EmitSort(program_, lookup_, call_["weight"].shape[0]);
-    return Sum(sum, std::nullopt, shards_[0]);
+    return Sum(sum, bags, std::nullopt, shards_[0]);
   }
   shares_.empty() ? Split() : program_.Join();
   for (Shard& shard : shards_) {
     const Share& share = shares_[shard.index()];
-    Sum(Send(sum, bags, shard), share.is_counted ? share.distinct.count : 0, shard);
+    Sum(Send(sum, bags, shard), bags, share.is_counted ? share.distinct.count : 0, shard);
   }
 }
 
@@ -140,14 +141,22 @@ kernels::SegmentSum Table::Send(kernels::SegmentSum sum, int64_t bags, Shard& sh
   return sum;
 }
 
-void Table::Sum(kernels::SegmentSum sum, std::optional<int64_t> distinct, Shard& shard) const {
+void Table::Sum(kernels::SegmentSum sum, int64_t bags, std::optional<int64_t> distinct,
+                Shard& shard) const {
+  const int64_t most_rows = std::min(lookup_.count, shard.rows().count);
+  if (call_.Accumulates("weight") && has_bags_ && sum.mode != kernels::BagMode::kMax) {
+    const TermsLayout terms = LayOutTerms(call_, bags, lookup_.width, most_rows);
+    if (terms.bytes() < ByteCount(DType::kFloat32, {{most_rows, lookup_.width}})) {
+      EmitTerms(shard, "weight", sum, bags, terms);
+      return;
+    }
+  }
   if (call_.Accumulates("weight")) {
     auto* const slots = shard.Workspace<int64_t>(lookup_.count + 1);
     const auto list = [&](int64_t* listed, int64_t* rows) -> Kernel {
       return kernels::DistinctRows{sum.lookup, sum.order, slots, rows, listed};
     };
-    sum.out = {shard.SparseGradient("weight", std::min(lookup_.count, shard.rows().count), distinct,
-                                    list)};
+    sum.out = {shard.SparseGradient("weight", most_rows, distinct, list)};
     sum.slots = slots;
   } else {
     sum.out = shard.Gradient("weight");

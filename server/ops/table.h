@@ -33,7 +33,8 @@ class Table {
 
   void Split();
   kernels::SegmentSum Send(kernels::SegmentSum sum, int64_t bags, Shard& shard) const;
-  void Sum(kernels::SegmentSum sum, std::optional<int64_t> distinct, Shard& shard) const;
+  void Sum(kernels::SegmentSum sum, int64_t bags, std::optional<int64_t> distinct,
+           Shard& shard) const;
 
   const BoundCall& call_;
   Program& program_;

@@ -97,7 +97,8 @@ Hyperparameters Decode(const v1::StepRequest& request) {
   Hyperparameters decoded = {.options = FromProto(request.options()),
                              .only_overrides = request.only_overrides()};
   for (const auto& [name, own] : request.overrides())
-    decoded.overrides[name] = {FromProto(own.options()), own.dense(), own.zeros_if_none()};
+    decoded.overrides[name] = {FromProto(own.options()), own.dense(), own.zeros_if_none(),
+                               own.with_norm()};
   return decoded;
 }
 

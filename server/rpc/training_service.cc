@@ -24,6 +24,7 @@ void EncodeJoined(const Joined& joined, v1::JoinGroupResponse& response) {
 
 void EncodeStep(const Outcome& outcome, v1::StepResponse& response) {
   response.set_steps(outcome.steps);
+  response.mutable_norms()->insert(outcome.norms.begin(), outcome.norms.end());
   for (const auto& [name, state] : outcome.updated) {
     v1::StateSummary& summary = (*response.mutable_updated())[name];
     summary.set_steps(state.steps);

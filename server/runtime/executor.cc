@@ -60,6 +60,11 @@ Status Executor::Fetch(int site, Device& device) const {
     LOSSD_RETURN_IF_ERROR(device.Copy(Locate(transfer.from_site, transfer.from, transfer.bytes),
                                       *to.buffer, to.offset));
   }
+  for (const Write& write : stage().writes) {
+    if (write.site != site) continue;
+    const BufferRange to = Locate(site, write.to, std::ssize(write.bytes));
+    LOSSD_RETURN_IF_ERROR(device.Upload(write.bytes, *to.buffer, to.offset));
+  }
   return Ok{};
 }
 

@@ -20,6 +20,13 @@ struct Transfer {
   int64_t bytes;
 };
 
+// Bytes of the host's that a site's kernels read, such as a list of addresses.
+struct Write {
+  int site;
+  std::vector<std::byte> bytes;
+  void* to;
+};
+
 // Kernels that are made only when their turn comes, so that a long loop takes no memory. No turn
 // needs more scratch than the first or the last.
 struct Loop {
@@ -36,7 +43,8 @@ struct WordRead {
   int64_t count = 1;
 };
 
-// Each site fetches its transfers, runs its loops and reads its words. Then all sites join.
+// Each site fetches its transfers and writes, runs its loops and reads its words. Then all sites
+// join.
 struct Stage {
   void Launch(int site, std::vector<Kernel> kernels) {
     loops.push_back({site, 1, [all = std::move(kernels)](int64_t) { return all; }});
@@ -45,6 +53,7 @@ struct Stage {
   std::vector<Transfer> transfers;
   std::vector<Loop> loops;
   std::vector<WordRead> reads;
+  std::vector<Write> writes;
 };
 
 // Stages that are made turn by turn, as a Loop's kernels are. They may take far longer than their

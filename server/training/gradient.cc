@@ -31,15 +31,6 @@ Result<int64_t> Run(const std::vector<Kernel>& kernels, Device& device, Stream& 
   return word;
 }
 
-// A parameter may have moved since its gradient was made.
-Status Fetch(Gradient& gradient, Device& device) {
-  for (BufferPtr* buffer : {&gradient.values, &gradient.rows}) {
-    if (*buffer == nullptr) continue;
-    LOSSD_ASSIGN_OR_RETURN(*buffer, device.Bring(*buffer));
-  }
-  return Ok{};
-}
-
 Status Unpark(Gradient& gradient, Device& device) {
   const SharedBytes parked = std::exchange(gradient.parked, {});
   if (parked.owner == nullptr) return Ok{};
@@ -103,7 +94,8 @@ Kernel AddTo(const Gradient& sum, const Gradient& part, int64_t width) {
                           .width = width,
                           .out = ElementsOf<float>(sum.values),
                           .out_rows = sum.row_numbers(),
-                          .out_count = sum.count};
+                          .out_count = sum.count,
+                          .terms = part.terms()};
   // A vector is quicker as one row.
   if (part.rows == nullptr && width <= 1) std::swap(add.count, add.width);
   return add;
@@ -131,14 +123,15 @@ Result<Gradient> AddUp(const std::vector<Gradient>& parts, Gradient sum, int64_t
   return sum;
 }
 
-// A dense term would have to be copied at the step, which needs the room for its state.
-bool IsDueForASum(const std::vector<Gradient>& terms, int64_t width) {
-  constexpr size_t kMostTerms = 256;  // Each request copies the list.
-  if (terms.size() == 1) return false;
-  int64_t later_bytes = 0;
-  for (const Gradient& term : std::span(terms).subspan(1)) later_bytes += term.values->size();
-  return terms[0].rows == nullptr || terms.size() > kMostTerms ||
-         later_bytes >= terms[0].count * width * kFloat;
+// A parameter may have moved since its gradient was made. Terms that have moved are summed at once,
+// since their buffer may have other tables' too.
+Status Fetch(Gradient& gradient, int64_t width, Device& device, Stream& stream) {
+  const bool has_moved = gradient.unsummed && gradient.values->device != &device;
+  for (BufferPtr* buffer : {&gradient.values, &gradient.rows}) {
+    if (*buffer == nullptr) continue;
+    LOSSD_ASSIGN_OR_RETURN(*buffer, device.Bring(*buffer));
+  }
+  return has_moved ? SumTerms(gradient, width, device, stream) : Ok{};
 }
 
 // What a term of the rows `from` has of the rows `to`. It is rare, so the host picks them.
@@ -150,9 +143,9 @@ Result<Gradient> Slice(const Gradient& term, RowRange from, RowRange to, int64_t
   std::vector<int64_t> rows(width == 0 ? 0 : count);
   std::iota(rows.begin(), rows.end(), skipped);
   if (term.rows != nullptr) {
-    LOSSD_ASSIGN_OR_RETURN(
-        const SharedBytes listed,
-        term.rows->device->Download(term.rows, kIndex, std::ssize(rows) * kIndex));
+    LOSSD_ASSIGN_OR_RETURN(const SharedBytes listed,
+                           term.rows->device->Download(term.rows, (1 + term.first) * kIndex,
+                                                       std::ssize(rows) * kIndex));
     std::ranges::copy(listed.bytes, reinterpret_cast<std::byte*>(rows.data()));
   }
   for (int64_t& row : rows) row += from.first - to.first;
@@ -172,19 +165,32 @@ Result<Gradient> Slice(const Gradient& term, RowRange from, RowRange to, int64_t
   return slice;
 }
 
+// A dense term would have to be copied at the step, which needs the room for its state.
+bool IsDueForASum(const std::vector<Gradient>& terms, int64_t width) {
+  constexpr size_t kMostTerms = 256;  // Each request copies the list.
+  if (terms.size() == 1) return false;
+  int64_t later_bytes = 0;
+  for (const Gradient& term : std::span(terms).subspan(1)) {
+    const auto held = static_cast<int64_t>(term.share * static_cast<double>(term.values->size()));
+    later_bytes += std::max(held, term.count * width * kFloat);
+  }
+  return terms[0].rows == nullptr || terms.size() > kMostTerms ||
+         later_bytes >= terms[0].count * width * kFloat;
+}
+
 }  // namespace
 
 const int64_t* Gradient::row_numbers() const {
-  return rows == nullptr ? nullptr : ElementsOf<int64_t>(rows) + 1;
+  return rows == nullptr ? nullptr : ElementsOf<int64_t>(rows) + 1 + first;
 }
 
-std::vector<BufferPtr> BuffersOf(const Gradients& gradients) {
-  std::vector<BufferPtr> buffers;
+std::set<BufferPtr> BuffersOf(const Gradients& gradients) {
+  std::set<BufferPtr> buffers;
   for (const auto& [incarnation, shards] : gradients) {
     for (const ShardTerms& shard : shards) {
       for (const Gradient& term : shard.terms) {
-        if (term.values != nullptr) buffers.push_back(term.values);
-        if (term.rows != nullptr) buffers.push_back(term.rows);
+        if (term.values != nullptr) buffers.insert(term.values);
+        if (term.rows != nullptr) buffers.insert(term.rows);
       }
     }
   }
@@ -192,20 +198,29 @@ std::vector<BufferPtr> BuffersOf(const Gradients& gradients) {
 }
 
 Result<std::vector<Gradient>> TermsOfRows(const Terms& all, RowRange rows, int64_t width,
-                                          Device& device) {
+                                          Device& device, Stream& stream) {
   std::vector<Gradient> terms;
   for (const ShardTerms& shard : all) {
     if (shard.rows == rows) return shard.terms;
     if (shard.rows.end() <= rows.first || rows.end() <= shard.rows.first) continue;
-    for (const Gradient& term : shard.terms) {
+    for (Gradient term : shard.terms) {
+      if (term.unsummed) LOSSD_RETURN_IF_ERROR(Fetch(term, width, device, stream));
+      LOSSD_RETURN_IF_ERROR(SumTerms(term, width, device, stream));
       LOSSD_ASSIGN_OR_RETURN(terms.emplace_back(), Slice(term, shard.rows, rows, width, device));
     }
   }
   return terms;
 }
 
+Status SumTerms(Gradient& gradient, int64_t width, Device& device, Stream& stream) {
+  if (!gradient.unsummed) return Ok{};
+  const Gradient rows = {nullptr, gradient.rows, gradient.count, gradient.first};
+  LOSSD_ASSIGN_OR_RETURN(gradient, AddUp({gradient}, rows, width, device, stream));
+  return Ok{};
+}
+
 Result<Gradient> Sum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream) {
-  for (Gradient& part : parts) LOSSD_RETURN_IF_ERROR(Fetch(part, device));
+  for (Gradient& part : parts) LOSSD_RETURN_IF_ERROR(Fetch(part, shard.width, device, stream));
   if (parts.size() == 1) {
     LOSSD_RETURN_IF_ERROR(Unpark(parts[0], device));
     return parts[0];
@@ -218,7 +233,7 @@ Result<Gradient> Sum(std::vector<Gradient> parts, Rows shard, Device& device, St
 }
 
 Result<Gradient> DenseSum(std::vector<Gradient> parts, Rows shard, Device& device, Stream& stream) {
-  for (Gradient& part : parts) LOSSD_RETURN_IF_ERROR(Fetch(part, device));
+  for (Gradient& part : parts) LOSSD_RETURN_IF_ERROR(Fetch(part, shard.width, device, stream));
   return AddUp(parts, {.count = shard.count}, shard.width, device, stream);
 }
 
@@ -232,11 +247,11 @@ Result<Gradient> Scaled(Gradient gradient, float factor, int64_t width, Stream& 
                                     .gradient = gradient.floats(),
                                     .count = gradient.count,
                                     .width = width,
-                                    .weights = {scaled->address()}};
+                                    .weights = {scaled->address()},
+                                    .terms = gradient.terms()};
     LOSSD_RETURN_IF_ERROR(Run({Clear(*scaled), ascent}, device, stream));
   }
-  gradient.values = std::move(scaled);
-  return gradient;
+  return Gradient{std::move(scaled), gradient.rows, gradient.count, gradient.first};
 }
 
 Status AddTerm(std::vector<Gradient>& terms, Gradient latest, Rows shard, Stream& stream) {
@@ -254,38 +269,6 @@ Status AddTerm(std::vector<Gradient>& terms, Gradient latest, Rows shard, Stream
   LOSSD_ASSIGN_OR_RETURN(Gradient sum, Sum(terms, shard, device, stream));
   terms = {std::move(sum)};
   return Ok{};
-}
-
-Result<BufferPtr> RowSquares(const Gradient& gradient, int64_t width, Stream& stream) {
-  Device& device = *gradient.values->device;
-  const int64_t rows = width == 0 ? 0 : gradient.count;
-  LOSSD_ASSIGN_OR_RETURN(BufferPtr squares, device.ReserveAndAllocate(rows * kFloat));
-  const kernels::RowLoss measure = {.formula = kernels::RowFormula::kSquaredLength,
-                                    .inputs = {{gradient.floats()}},
-                                    .rows = rows,
-                                    .width = width,
-                                    .losses = ElementsOf<float>(squares)};
-  LOSSD_RETURN_IF_ERROR(Run({measure}, device, stream));
-  return squares;
-}
-
-Result<float> Norm(const std::vector<BufferPtr>& squares, Device& device, Stream& stream) {
-  BufferPtr all = squares[0];
-  if (squares.size() > 1) {
-    const TensorMemory pieces = {squares, /*is_sharded=*/true};
-    LOSSD_ASSIGN_OR_RETURN(all, device.ReserveAndAllocate(pieces.size()));
-    LOSSD_RETURN_IF_ERROR(pieces.CopyTo(*all, 0));
-  }
-  const int64_t count = all->size() / kFloat;
-  const int64_t tiles = kernels::CeilDiv(count, kernels::kTile);
-  LOSSD_ASSIGN_OR_RETURN(const BufferPtr sums, device.ReserveAndAllocate((2 + tiles) * kFloat));
-  auto* const total = ElementsOf<float>(sums);
-  LOSSD_ASSIGN_OR_RETURN(const int64_t word,
-                         Run({kernels::Fill{total, 2, kFloat, 0},
-                              kernels::SumTiles{{all->address()}, count, total + 2},
-                              kernels::SumTree{total + 2, tiles, total}},
-                             device, stream, sums));
-  return kernels::Sqrt(kernels::FromBits(static_cast<uint32_t>(word)));
 }
 
 }  // namespace lossd::server

@@ -254,6 +254,7 @@ Result<Settings> Group::AgreedSettings() const {
       Setting& setting = entry->second;
       setting.dense |= own.dense;
       setting.zeros_if_none |= own.zeros_if_none;
+      setting.with_norm |= own.with_norm;
       const auto [ours, other] =
           std::ranges::mismatch(setting.options.values(), own.options.values());
       if (other == own.options.values().end()) continue;

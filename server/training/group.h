@@ -27,6 +27,7 @@ struct Setting {
   BoundOptions options;
   bool dense = false;
   bool zeros_if_none = false;
+  bool with_norm = false;
 };
 
 // Of the parameters that a step takes, by name.

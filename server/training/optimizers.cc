@@ -105,7 +105,8 @@ Result<std::vector<std::vector<Kernel>>> Optimizer::PrepareStep(StoredTensor& pa
         .weights = {parameter.values.buffers[shard]->address(), parameter.info.dtype},
         .master = state(kMaster),
         .first = IsUsed(first, settings) ? state(first.name) : nullptr,
-        .second = state(second.name)});
+        .second = state(second.name),
+        .terms = sum.terms()});
   }
   return kernels;
 }

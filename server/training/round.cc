@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <ranges>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 #include "common/macros.h"
 #include "common/text.h"
 #include "server/runtime/phase.h"
 #include "server/store/memory_errors.h"
+#include "server/training/batches.h"
 
 namespace lossd::server {
 namespace {
@@ -20,7 +22,7 @@ struct Work {
         tensor(std::move(stored)),
         ranges(tensor.values.layout().Ranges(RowsOf(tensor.info.shape).count)),
         sums(ranges.size()),
-        squares(ranges.size()),
+        kernels(ranges.size()),
         statuses(ranges.size(), Ok{}) {}
 
   Device& device(size_t shard) const { return *tensor.values.buffers[shard]->device; }
@@ -30,11 +32,19 @@ struct Work {
   StoredTensor tensor;
   std::vector<RowRange> ranges;
   std::vector<Gradient> sums;
-  std::vector<BufferPtr> squares;
-  std::vector<std::vector<Kernel>> updates;
+  std::vector<std::vector<Kernel>> kernels;
   std::vector<Status> statuses;
   float norm = 0;
+  bool needs_norm = false;
   bool needs_every_row = false;
+};
+
+// A batch, with the shard that its failure is laid to.
+template <class Batch>
+struct Blamed {
+  Work* work;
+  size_t shard;
+  Batch batch;
 };
 
 Status SumRanks(Work& work, size_t shard, Stream& stream) {
@@ -43,7 +53,7 @@ Status SumRanks(Work& work, size_t shard, Stream& stream) {
   std::vector<Gradient> by_rank;
   for (const Terms& all : work.parameter->parts) {
     LOSSD_ASSIGN_OR_RETURN(std::vector<Gradient> terms,
-                           TermsOfRows(all, work.ranges[shard], rows.width, device));
+                           TermsOfRows(all, work.ranges[shard], rows.width, device, stream));
     // One that is parked stays so until it is added.
     LOSSD_ASSIGN_OR_RETURN(
         by_rank.emplace_back(),
@@ -57,20 +67,32 @@ Status SumRanks(Work& work, size_t shard, Stream& stream) {
   return Ok{};
 }
 
-Status SumAndSquare(Work& work, size_t shard, Stream& stream) {
-  LOSSD_RETURN_IF_ERROR(SumRanks(work, shard, stream));
-  LOSSD_ASSIGN_OR_RETURN(work.squares[shard], RowSquares(work.sums[shard], work.width(), stream));
+// Has each shard's kernels write its rows' squares: its update, if that goes by those rows.
+Status AddSquares(Work& work, NormBatch& norms) {
+  const auto rows_of = [&](const Gradient& sum) { return work.width() == 0 ? 0 : sum.count; };
+  int64_t all_rows = 0;
+  for (const Gradient& sum : work.sums) all_rows += rows_of(sum);
+  std::vector<BufferPtr> squares;
+  for (size_t shard = 0; shard < work.sums.size(); ++shard) {
+    const int64_t rows = rows_of(work.sums[shard]);
+    LOSSD_ASSIGN_OR_RETURN(squares.emplace_back(),
+                           work.device(shard).ReserveAndAllocate((shard == 0 ? all_rows : rows) *
+                                                                 int64_t{sizeof(float)}));
+    if (rows == 0) continue;
+    std::vector<Kernel>& own = work.kernels[shard];
+    auto* update = own.empty() ? nullptr : std::get_if<kernels::Update>(&own.back());
+    if (update == nullptr || update->count != rows) {
+      const kernels::Update measure = {.rule = kernels::UpdateRule::kNone,
+                                       .gradient = work.sums[shard].floats(),
+                                       .count = rows,
+                                       .width = work.width(),
+                                       .terms = work.sums[shard].terms()};
+      update = &std::get<kernels::Update>(*own.insert(own.begin(), measure));
+    }
+    update->squares = reinterpret_cast<float*>(squares.back()->address());
+  }
+  norms.Add(std::move(squares), rows_of(work.sums[0]), work.norm);
   return Ok{};
-}
-
-Status FindNorm(Work& work, size_t shard, Stream& stream) {
-  LOSSD_ASSIGN_OR_RETURN(work.norm, Norm(work.squares, work.device(shard), stream));
-  return Ok{};
-}
-
-Status UpdateShard(Work& work, size_t shard, Stream& stream) {
-  for (const Kernel& kernel : work.updates[shard]) stream.Launch(kernel, {});
-  return stream.Finish();
 }
 
 class Runner : public std::enable_shared_from_this<Runner> {
@@ -92,7 +114,8 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Action = Status (*)(Work&, size_t shard, Stream&);
+  using Action = absl::AnyInvocable<Status(Stream&)>;
+  using BatchKey = std::tuple<Device*, kernels::UpdateRule, int64_t>;  // The last is the width.
 
   void Gather() {
     for (Round::Parameter& parameter : round_.parameters) {
@@ -103,10 +126,17 @@ class Runner : public std::enable_shared_from_this<Runner> {
       const Setting* const setting = round_.step ? &round_.step->at(parameter.ref.name) : nullptr;
       const bool takes_zeros = !has_left && setting != nullptr && setting->zeros_if_none;
       if (parameter.parts.empty() && !takes_zeros) continue;
-      works_.emplace_back(parameter, **stored).needs_every_row =
+      Work& work = works_.emplace_back(parameter, **stored);
+      work.needs_norm = setting == nullptr || setting->with_norm;
+      work.needs_every_row =
           setting != nullptr && setting->dense && round_.optimizer->MovesIdleRows(setting->options);
     }
-    OnShards(round_.step ? SumRanks : SumAndSquare, &Runner::AfterSumming);
+    Phase phase;
+    for (Work& work : works_) {
+      for (size_t shard = 0; shard < work.ranges.size(); ++shard)
+        AddTask(phase, work, shard, std::bind_front(SumRanks, std::ref(work), shard));
+    }
+    Run(std::move(phase), &Runner::AfterSumming);
   }
 
   void AfterSumming() {
@@ -118,35 +148,68 @@ class Runner : public std::enable_shared_from_this<Runner> {
     }
     if (std::ranges::all_of(round_.waiters, &Cancellation::IsCancelled))
       return Finish(round_.waiters[0].Check().error());
-    if (!round_.step) return OnShards(FindNorm, &Runner::AfterNorms, /*most_shards=*/1);
-    if (const Status status = PrepareUpdates(); !status.ok()) return Finish(status.error());
-    OnShards(UpdateShard, &Runner::AfterUpdating);
+    if (const Status status = Prepare(); !status.ok()) return Finish(status.error());
+    RunBatches(updates_, &Runner::AfterUpdating);
   }
 
-  void AfterNorms() {
-    if (const Status status = FirstFailure(); !status.ok()) return Finish(status.error());
-    Outcome outcome;
-    for (const Work& work : works_)
-      outcome.norms[work.tensor.info.name] = work.norm / static_cast<float>(round_.ranks);
-    Finish(outcome);
-  }
-
-  Status PrepareUpdates() {
+  Status Prepare() {
     const ActingFor acting(claimant_);
     for (Work& work : works_) {
-      auto updates = round_.optimizer->PrepareStep(
-          work.tensor, round_.step->at(work.tensor.info.name).options, work.sums, round_.ranks);
-      if (!updates.ok()) return Explain(work, updates.error(), MemoryPart::kState);
-      work.updates = *std::move(updates);
+      if (round_.step) {
+        auto kernels = round_.optimizer->PrepareStep(
+            work.tensor, round_.step->at(work.tensor.info.name).options, work.sums, round_.ranks);
+        if (!kernels.ok()) return Explain(work, kernels.error(), MemoryPart::kState);
+        work.kernels = *std::move(kernels);
+      }
+      if (work.needs_norm) {
+        const Status added =
+            AddSquares(work, norms_.try_emplace(&work.device(0), &work, 0).first->second.batch);
+        if (!added.ok()) return Explain(work, added.error(), MemoryPart::kGradient);
+      }
+      for (size_t shard = 0; shard < work.ranges.size(); ++shard) AddToBatches(work, shard);
+    }
+    LOSSD_RETURN_IF_ERROR(PrepareBatches(updates_));
+    return PrepareBatches(norms_);
+  }
+
+  // A fill joins the batch of the update that follows it.
+  void AddToBatches(Work& work, size_t shard) {
+    BatchKey key = {&work.device(shard), kernels::UpdateRule::kNone, 0};
+    for (const Kernel& kernel : std::views::reverse(work.kernels[shard])) {
+      if (const auto* const update = std::get_if<kernels::Update>(&kernel))
+        key = {&work.device(shard), update->rule, update->width};
+      updates_.try_emplace(key, &work, shard).first->second.batch.Add(kernel);
+    }
+  }
+
+  template <class Batches>
+  Status PrepareBatches(Batches& batches) {
+    for (auto& [work, shard, batch] : std::views::values(batches)) {
+      const Status status = batch.Prepare(work->device(shard));
+      if (!status.ok()) return Explain(*work, status.error(), MemoryPart::kGradient);
     }
     return Ok{};
   }
 
+  template <class Batches>
+  void RunBatches(const Batches& batches, void (Runner::*next)()) {
+    Phase phase;
+    for (const auto& each : std::views::values(batches))
+      AddTask(phase, *each.work, each.shard,
+              [&each](Stream& stream) { return each.batch.Run(stream); });
+    Run(std::move(phase), next);
+  }
+
+  void AfterUpdating() { FirstFailure().ok() ? RunBatches(norms_, &Runner::Conclude) : Conclude(); }
+
   // A parameter that has been deleted meanwhile needs no change.
-  void AfterUpdating() {
+  void Conclude() {
     const Status status = FirstFailure();
     Outcome outcome;
     for (const Work& work : works_) {
+      if (work.needs_norm)
+        outcome.norms[work.tensor.info.name] = work.norm / static_cast<float>(round_.ranks);
+      if (!round_.step) continue;
       const OptimizerState& state = work.tensor.optimizer;
       const auto names = std::views::keys(state.tensors);
       outcome.updated[work.tensor.info.name] = {state.steps, {names.begin(), names.end()}};
@@ -161,28 +224,23 @@ class Runner : public std::enable_shared_from_this<Runner> {
     Finish(status.ok() ? Result<Outcome>(std::move(outcome)) : status.error());
   }
 
-  void OnShards(Action action, void (Runner::*next)(), size_t most_shards = SIZE_MAX) {
-    Phase phase;
-    for (Work& work : works_) {
-      for (size_t shard = 0; shard < std::min(most_shards, work.ranges.size()); ++shard) {
-        ready_[&work.device(shard)] = Clock::now();
-        phase.Add(work.device(shard), [this, action, &work, shard](const DeviceTurn& turn) {
-          Perform(action, work, shard, *turn);
-          return TaskState::kDone;
-        });
-      }
-    }
-    std::move(phase).Run({}, std::bind_front(next, shared_from_this()));
+  // The wait behind the round's own work on the device is not queue time.
+  void AddTask(Phase& phase, Work& work, size_t shard, Action action) {
+    Device& device = work.device(shard);
+    Clock::time_point& ready = ready_[&device] = Clock::now();
+    phase.Add(device, [this, &device, &ready, &status = work.statuses[shard],
+                       action = std::move(action)](const DeviceTurn& turn) mutable {
+      const ActingFor acting(claimant_);
+      const Clock::time_point started = Clock::now();
+      if (Status outcome = action(*turn); !outcome.ok()) status = std::move(outcome);
+      const Seconds queued = started - std::exchange(ready, Clock::now());
+      times_.Add(device, queued, ready - started);
+      return TaskState::kDone;
+    });
   }
 
-  // The wait behind the round's own work on the device is not queue time.
-  void Perform(Action action, Work& work, size_t shard, Stream& stream) {
-    const ActingFor acting(claimant_);
-    Clock::time_point& ready = ready_.at(&work.device(shard));
-    const Clock::time_point started = Clock::now();
-    work.statuses[shard] = action(work, shard, stream);
-    const Seconds queued = started - std::exchange(ready, Clock::now());
-    times_.Add(work.device(shard), queued, ready - started);
+  void Run(Phase phase, void (Runner::*next)()) {
+    std::move(phase).Run({}, std::bind_front(next, shared_from_this()));
   }
 
   Status FirstFailure() const {
@@ -209,6 +267,8 @@ class Runner : public std::enable_shared_from_this<Runner> {
 
   // Frees what it holds before any rank hears back.
   void Finish(Result<Outcome> outcome) {
+    updates_.clear();
+    norms_.clear();
     works_.clear();
     Group::Replies replies = finish_(round_, std::move(outcome));
     round_ = {};
@@ -224,6 +284,8 @@ class Runner : public std::enable_shared_from_this<Runner> {
   FinishRound finish_;
   Access::Grant grant_;
   std::vector<Work> works_;
+  std::map<BatchKey, Blamed<UpdateBatch>> updates_;
+  std::map<Device*, Blamed<NormBatch>> norms_;
 };
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace lossd::server {
 // thread, while a step still has the parameters to itself; what it returns runs after that.
 using FinishRound = absl::AnyInvocable<Group::Replies(const Round&, Result<Outcome>)>;
 
-// Does a round's work on its parameters' devices: the sums, and then the norms or the updates. A
+// Does a round's work on its parameters' devices: the sums, and then the updates and the norms. A
 // step changes nothing unless every device has the memory for it, and a rank still waits for it. If
 // a device fails after that, every parameter is marked as lost.
 void RunRound(Store& store, DeviceTimes& times, Round round, FinishRound finish);

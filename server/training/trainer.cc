@@ -99,7 +99,7 @@ Result<Settings> BindSettings(const Group& group, const Hyperparameters& given) 
                        .message = "the group has no parameter " + Quote(name) + ".",
                        .fix = "name one of the residents that it trains."};
     }
-    Setting& setting = settings[name] = {shared, own.dense, own.zeros_if_none};
+    Setting& setting = settings[name] = {shared, own.dense, own.zeros_if_none, own.with_norm};
     if (own.options.empty()) continue;
     own.options.insert(given.options.begin(), given.options.end());
     LOSSD_ASSIGN_OR_RETURN(setting.options, group.optimizer().Bind(own.options));

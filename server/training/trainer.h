@@ -29,6 +29,7 @@ struct Hyperparameters {
     Options options;
     bool dense = false;
     bool zeros_if_none = false;
+    bool with_norm = false;
   };
 
   Options options;

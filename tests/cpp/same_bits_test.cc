@@ -54,6 +54,7 @@ const std::map<std::string, uint64_t>& PinnedDigests() {
       {"kl_div", 0x970b53cbeb7df6d5},
       {"embedding", 0x39c4c821b0d58183},
       {"embedding_bag", 0xc067b15dcb4f7d0f},
+      {"embedding_bag_collection", 0xeea50995f8eb3225},
       {"lengths_to_offsets", 0x2d065a4e3f004b8d},
       {"linear", 0xa18076257c4e16c8},
       {"nll_loss", 0x3955e7f08cf93909},

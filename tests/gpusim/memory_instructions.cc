@@ -82,8 +82,9 @@ template <class T, int kCount>
 void AddVector(InstructionSet& set, const std::string& type) {
   const std::string suffix = (kCount == 1 ? "." : ".v" + std::to_string(kCount) + ".") + type;
   set["ld.param" + suffix] = {Load<Space::kParameter, T, kCount>, kCount + 1};
-  set["ld.global" + suffix] = {Load<Space::kGlobal, T, kCount>, kCount + 1};
-  set["st.global" + suffix] = set["st.global.wb" + suffix] =
+  // A pointer that was itself loaded names no space. No kernel turns a shared address into one.
+  set["ld" + suffix] = set["ld.global" + suffix] = {Load<Space::kGlobal, T, kCount>, kCount + 1};
+  set["st" + suffix] = set["st.global" + suffix] = set["st.global.wb" + suffix] =
       set["st.global.cs" + suffix] = {Store<Space::kGlobal, T, kCount>, kCount + 1};
   // Races are tracked by the word.
   if constexpr (kCount * sizeof(T) >= 4) {

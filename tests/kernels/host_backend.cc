@@ -32,10 +32,14 @@ class Runner {
   void operator()(const ResetBounds& args) { Run(args); }
   void operator()(const OffsetsToBounds& args) { Run(args); }
   void operator()(const Scan& args) { Run(args); }
-  void operator()(const SortByRow& args) { Run(args); }
+  void operator()(const SortByRow& args) { Run(args, Deal(args), {0, SortBuckets::kCount}); }
+  void operator()(const ListTerms& args) { Run(args, {0, args.sum.lookup.count}); }
   void operator()(const DistinctRows& args) { Run(args); }
   void operator()(const AddRows& args) { kernels_.add_rows(args, {0, args.count}); }
   void operator()(const Update& args) { kernels_.update(args, {0, args.count}); }
+  void operator()(const UpdateList& args) { Run(args, {0, args.count}, kernels_); }
+  void operator()(const KeyIndices& args) { Run(args, {0, args.count}); }
+  void operator()(const SumEach& args) { Run(args, {0, args.count}); }
   void operator()(const SumTree& args) { Run(args); }
   void operator()(const Average& args) { Run(args); }
   void operator()(const Generate& args) { kernels_.generate(args, Tiles(args.count)); }

@@ -20,6 +20,7 @@ Call RandomCalls::Make(const std::string& op) {
       {"kl_div", &RandomCalls::KlDiv},
       {"embedding", &RandomCalls::Embedding},
       {"embedding_bag", &RandomCalls::EmbeddingBag},
+      {"embedding_bag_collection", &RandomCalls::EmbeddingBagCollection},
       {"lengths_to_offsets", &RandomCalls::LengthsToOffsets},
       {"linear", &RandomCalls::Linear},
       {"nll_loss", &RandomCalls::NllLoss},
@@ -138,6 +139,42 @@ Call RandomCalls::EmbeddingBag() {
   if (mode == "sum" && OneIn(2))
     call.arguments.push_back({"per_sample_weights", AnyFloats(input_shape)});
   AskForGradients(call, {"weight", "per_sample_weights"}, {bags, width});
+  return call;
+}
+
+Call RandomCalls::EmbeddingBagCollection() {
+  constexpr int64_t kMostEach = kMostElements / 32;
+  const int64_t tables = 1 + Below(5);
+  const int64_t width = Size(kMostEach);
+  const int64_t bags = Size(kMostEach / (width + 1));
+  const int64_t longest = Size(kMostEach / (width + 1) / std::max<int64_t>(bags, 1));
+  const bool is_jagged = !OneIn(3);
+  const DType dtype = OneOf({DType::kFloat32, DType::kFloat32, DType::kBfloat16, DType::kFloat64});
+  const std::string mode = OneOf({"sum", "sum", "mean"});
+  const bool batch_first = OneIn(2);
+  Call call = {
+      .op = "embedding_bag_collection",
+      .options = {{"mode", mode}, {"batch_first", batch_first}, {"scale_grad_by_freq", OneIn(3)}}};
+  if (OneIn(3)) call.options["padding_idx"] = Below(2) - 1;
+  std::vector<std::string> differentiable = {"per_sample_weights"};
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> indices;
+  for (int64_t table = 0; table < tables; ++table) {
+    const int64_t rows = 1 + Size(kMostEach / (width + 1));
+    differentiable.push_back("weight." + std::to_string(table));
+    call.arguments.push_back({differentiable.back(), Floats({rows, width}, dtype, -4, 4)});
+    for (int64_t bag = 0; bag < bags; ++bag) {
+      lengths.push_back(is_jagged ? Below(longest + 1) : longest);
+      std::ranges::copy(ValuesBelow(rows, lengths.back()), std::back_inserter(indices));
+    }
+  }
+  const Shape input_shape = is_jagged ? Shape{std::ssize(indices)} : Shape{tables, bags, longest};
+  call.arguments.push_back({"input", Indices(input_shape, indices)});
+  if (is_jagged) call.arguments.push_back({"lengths", Indices({tables, bags}, lengths)});
+  if (mode == "sum" && OneIn(2))
+    call.arguments.push_back({"per_sample_weights", AnyFloats(input_shape)});
+  AskForGradients(call, differentiable,
+                  batch_first ? Shape{bags, tables, width} : Shape{tables, bags, width});
   return call;
 }
 

@@ -28,6 +28,7 @@ class RandomCalls {
   Call KlDiv();
   Call Embedding();
   Call EmbeddingBag();
+  Call EmbeddingBagCollection();
   Call LengthsToOffsets();
   Call Linear();
   Call NllLoss();

@@ -24,7 +24,8 @@ size_t RankOf(const ArgumentSpec& spec) {
 }
 
 // With every size 1.
-std::vector<Operand> InputsOf(const Op& op) {
+std::vector<Operand> InputsOf(const Op& declared) {
+  const Op op = SpellOut(declared, 1);
   std::vector<Operand> inputs;
   for (const ArgumentSpec& spec : op.forms.front()) {
     if (spec.name == kNormalizers) continue;  // This protocol has no call that would use them.
@@ -35,7 +36,8 @@ std::vector<Operand> InputsOf(const Op& op) {
 }
 
 // For the required inputs, and the default options.
-Operand OutputOf(const Op& op) {
+Operand OutputOf(const Op& declared) {
+  const Op op = SpellOut(declared, 1);
   std::vector<Operand> required = InputsOf(op);
   std::erase_if(required, [&](const Operand& input) {
     return FindNamed(op.forms.front(), input.name)->optional;

@@ -15,7 +15,7 @@ from lossd.v1 import residents_pb2 as lossd_dot_v1_dot_residents__pb2
 from lossd.v1 import tensor_pb2 as lossd_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lossd/v1/training.proto\x12\x08lossd.v1\x1a\x18lossd/v1/residents.proto\x1a\x15lossd/v1/tensor.proto\"T\n\x06Ticket\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05\x65poch\x18\x04 \x01(\x03\x12\x10\n\x08sequence\x18\x05 \x01(\x03\"\xc0\x01\n\x10JoinGroupRequest\x12)\n\nparameters\x18\x01 \x03(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x11\n\toptimizer\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\r\n\x05lease\x18\x05 \x01(\t\x12\x16\n\x0ekeep_gradients\x18\x06 \x01(\x08\x12\x0c\n\x04take\x18\x07 \x01(\x08\x12\x1c\n\x04rest\x18\x08 \x01(\x0e\x32\x0e.lossd.v1.Rest\"X\n\x11JoinGroupResponse\x12\r\n\x05group\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\x16\n\x0erecorded_steps\x18\x04 \x01(\x03\"<\n\x11LeaveGroupRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x14\n\x12LeaveGroupResponse\"G\n\x0fZeroGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x12\n\nparameters\x18\x02 \x03(\t\"\x12\n\x10ZeroGradResponse\"\x9e\x01\n\x10ScaleGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x38\n\x07\x66\x61\x63tors\x18\x02 \x03(\x0b\x32\'.lossd.v1.ScaleGradRequest.FactorsEntry\x1a.\n\x0c\x46\x61\x63torsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\x13\n\x11ScaleGradResponse\"\x7f\n\x0f\x43opyGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12(\n\tparameter\x18\x02 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12 \n\x06naming\x18\x03 \x01(\x0b\x32\x10.lossd.v1.Naming\"8\n\x10\x43opyGradResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"K\n\x0e\x42\x61rrierRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\"t\n\x0f\x42\x61rrierResponse\x12\x33\n\x05norms\x18\x01 \x03(\x0b\x32$.lossd.v1.BarrierResponse.NormsEntry\x1a,\n\nNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\xb1\x01\n\x0fHyperparameters\x12\x37\n\x07options\x18\x01 \x03(\x0b\x32&.lossd.v1.Hyperparameters.OptionsEntry\x12\r\n\x05\x64\x65nse\x18\x02 \x01(\x08\x12\x15\n\rzeros_if_none\x18\x03 \x01(\x08\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"\xdc\x02\n\x0bStepRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x12\x33\n\x07options\x18\x03 \x03(\x0b\x32\".lossd.v1.StepRequest.OptionsEntry\x12\x37\n\toverrides\x18\x04 \x03(\x0b\x32$.lossd.v1.StepRequest.OverridesEntry\x12\x16\n\x0eonly_overrides\x18\x05 \x01(\x08\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\x1aK\n\x0eOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.lossd.v1.Hyperparameters:\x02\x38\x01\".\n\x0cStateSummary\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x0f\n\x07tensors\x18\x02 \x03(\t\"\x9b\x01\n\x0cStepResponse\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x34\n\x07updated\x18\x02 \x03(\x0b\x32#.lossd.v1.StepResponse.UpdatedEntry\x1a\x46\n\x0cUpdatedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.lossd.v1.StateSummary:\x02\x38\x01\"\xdd\x01\n\x08NewState\x12(\n\tparameter\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x30\n\x07tensors\x18\x03 \x03(\x0b\x32\x1f.lossd.v1.NewState.TensorsEntry\x12\x0c\n\x04keep\x18\x04 \x03(\t\x12\x11\n\tset_aside\x18\x05 \x03(\t\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.lossd.v1.ResidentRef:\x02\x38\x01\"\x83\x01\n\x19LoadOptimizerStateRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\"\n\x06states\x18\x02 \x03(\x0b\x32\x12.lossd.v1.NewState\x12\r\n\x05lease\x18\x03 \x01(\t\x12\x18\n\x0erecorded_steps\x18\x04 \x01(\x03H\x00\x42\n\n\x08recorded\"C\n\x1aLoadOptimizerStateResponse\x12%\n\tset_aside\x18\x01 \x03(\x0b\x32\x12.lossd.v1.Resident*C\n\x04Rest\x12\x14\n\x10REST_UNSPECIFIED\x10\x00\x12\x11\n\rREST_AS_ZEROS\x10\x01\x12\x12\n\x0eREST_UNCOUNTED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lossd/v1/training.proto\x12\x08lossd.v1\x1a\x18lossd/v1/residents.proto\x1a\x15lossd/v1/tensor.proto\"T\n\x06Ticket\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05\x65poch\x18\x04 \x01(\x03\x12\x10\n\x08sequence\x18\x05 \x01(\x03\"\xc0\x01\n\x10JoinGroupRequest\x12)\n\nparameters\x18\x01 \x03(\x0b\x32\x15.lossd.v1.ResidentRef\x12\x11\n\toptimizer\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\r\n\x05lease\x18\x05 \x01(\t\x12\x16\n\x0ekeep_gradients\x18\x06 \x01(\x08\x12\x0c\n\x04take\x18\x07 \x01(\x08\x12\x1c\n\x04rest\x18\x08 \x01(\x0e\x32\x0e.lossd.v1.Rest\"X\n\x11JoinGroupResponse\x12\r\n\x05group\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\r\n\x05\x65poch\x18\x03 \x01(\x03\x12\x16\n\x0erecorded_steps\x18\x04 \x01(\x03\"<\n\x11LeaveGroupRequest\x12\'\n\x08resident\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\"\x14\n\x12LeaveGroupResponse\"G\n\x0fZeroGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x12\n\nparameters\x18\x02 \x03(\t\"\x12\n\x10ZeroGradResponse\"\x9e\x01\n\x10ScaleGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x38\n\x07\x66\x61\x63tors\x18\x02 \x03(\x0b\x32\'.lossd.v1.ScaleGradRequest.FactorsEntry\x1a.\n\x0c\x46\x61\x63torsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\x13\n\x11ScaleGradResponse\"\x7f\n\x0f\x43opyGradRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12(\n\tparameter\x18\x02 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12 \n\x06naming\x18\x03 \x01(\x0b\x32\x10.lossd.v1.Naming\"8\n\x10\x43opyGradResponse\x12$\n\x08resident\x18\x01 \x01(\x0b\x32\x12.lossd.v1.Resident\"K\n\x0e\x42\x61rrierRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\"t\n\x0f\x42\x61rrierResponse\x12\x33\n\x05norms\x18\x01 \x03(\x0b\x32$.lossd.v1.BarrierResponse.NormsEntry\x1a,\n\nNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\xc4\x01\n\x0fHyperparameters\x12\x37\n\x07options\x18\x01 \x03(\x0b\x32&.lossd.v1.Hyperparameters.OptionsEntry\x12\r\n\x05\x64\x65nse\x18\x02 \x01(\x08\x12\x15\n\rzeros_if_none\x18\x03 \x01(\x08\x12\x11\n\twith_norm\x18\x04 \x01(\x08\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\"\xdc\x02\n\x0bStepRequest\x12 \n\x06ticket\x18\x01 \x01(\x0b\x32\x10.lossd.v1.Ticket\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x12\x33\n\x07options\x18\x03 \x03(\x0b\x32\".lossd.v1.StepRequest.OptionsEntry\x12\x37\n\toverrides\x18\x04 \x03(\x0b\x32$.lossd.v1.StepRequest.OverridesEntry\x12\x16\n\x0eonly_overrides\x18\x05 \x01(\x08\x1a?\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1e\n\x05value\x18\x02 \x01(\x0b\x32\x0f.lossd.v1.Value:\x02\x38\x01\x1aK\n\x0eOverridesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.lossd.v1.Hyperparameters:\x02\x38\x01\".\n\x0cStateSummary\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x0f\n\x07tensors\x18\x02 \x03(\t\"\xfb\x01\n\x0cStepResponse\x12\r\n\x05steps\x18\x01 \x01(\x03\x12\x34\n\x07updated\x18\x02 \x03(\x0b\x32#.lossd.v1.StepResponse.UpdatedEntry\x12\x30\n\x05norms\x18\x03 \x03(\x0b\x32!.lossd.v1.StepResponse.NormsEntry\x1a\x46\n\x0cUpdatedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.lossd.v1.StateSummary:\x02\x38\x01\x1a,\n\nNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\xdd\x01\n\x08NewState\x12(\n\tparameter\x18\x01 \x01(\x0b\x32\x15.lossd.v1.ResidentRef\x12\r\n\x05steps\x18\x02 \x01(\x03\x12\x30\n\x07tensors\x18\x03 \x03(\x0b\x32\x1f.lossd.v1.NewState.TensorsEntry\x12\x0c\n\x04keep\x18\x04 \x03(\t\x12\x11\n\tset_aside\x18\x05 \x03(\t\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.lossd.v1.ResidentRef:\x02\x38\x01\"\x83\x01\n\x19LoadOptimizerStateRequest\x12\r\n\x05group\x18\x01 \x01(\t\x12\"\n\x06states\x18\x02 \x03(\x0b\x32\x12.lossd.v1.NewState\x12\r\n\x05lease\x18\x03 \x01(\t\x12\x18\n\x0erecorded_steps\x18\x04 \x01(\x03H\x00\x42\n\n\x08recorded\"C\n\x1aLoadOptimizerStateResponse\x12%\n\tset_aside\x18\x01 \x03(\x0b\x32\x12.lossd.v1.Resident*C\n\x04Rest\x12\x14\n\x10REST_UNSPECIFIED\x10\x00\x12\x11\n\rREST_AS_ZEROS\x10\x01\x12\x12\n\x0eREST_UNCOUNTED\x10\x02\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'lossd.v1.training_pb2', globals())
@@ -34,10 +34,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _STEPREQUEST_OVERRIDESENTRY._serialized_options = b'8\001'
   _STEPRESPONSE_UPDATEDENTRY._options = None
   _STEPRESPONSE_UPDATEDENTRY._serialized_options = b'8\001'
+  _STEPRESPONSE_NORMSENTRY._options = None
+  _STEPRESPONSE_NORMSENTRY._serialized_options = b'8\001'
   _NEWSTATE_TENSORSENTRY._options = None
   _NEWSTATE_TENSORSENTRY._serialized_options = b'8\001'
-  _REST._serialized_start=2362
-  _REST._serialized_end=2429
+  _REST._serialized_start=2477
+  _REST._serialized_end=2544
   _TICKET._serialized_start=86
   _TICKET._serialized_end=170
   _JOINGROUPREQUEST._serialized_start=173
@@ -69,27 +71,29 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _BARRIERRESPONSE_NORMSENTRY._serialized_start=1152
   _BARRIERRESPONSE_NORMSENTRY._serialized_end=1196
   _HYPERPARAMETERS._serialized_start=1199
-  _HYPERPARAMETERS._serialized_end=1376
-  _HYPERPARAMETERS_OPTIONSENTRY._serialized_start=1313
-  _HYPERPARAMETERS_OPTIONSENTRY._serialized_end=1376
-  _STEPREQUEST._serialized_start=1379
-  _STEPREQUEST._serialized_end=1727
-  _STEPREQUEST_OPTIONSENTRY._serialized_start=1313
-  _STEPREQUEST_OPTIONSENTRY._serialized_end=1376
-  _STEPREQUEST_OVERRIDESENTRY._serialized_start=1652
-  _STEPREQUEST_OVERRIDESENTRY._serialized_end=1727
-  _STATESUMMARY._serialized_start=1729
-  _STATESUMMARY._serialized_end=1775
-  _STEPRESPONSE._serialized_start=1778
-  _STEPRESPONSE._serialized_end=1933
-  _STEPRESPONSE_UPDATEDENTRY._serialized_start=1863
-  _STEPRESPONSE_UPDATEDENTRY._serialized_end=1933
-  _NEWSTATE._serialized_start=1936
-  _NEWSTATE._serialized_end=2157
-  _NEWSTATE_TENSORSENTRY._serialized_start=2088
-  _NEWSTATE_TENSORSENTRY._serialized_end=2157
-  _LOADOPTIMIZERSTATEREQUEST._serialized_start=2160
-  _LOADOPTIMIZERSTATEREQUEST._serialized_end=2291
-  _LOADOPTIMIZERSTATERESPONSE._serialized_start=2293
-  _LOADOPTIMIZERSTATERESPONSE._serialized_end=2360
+  _HYPERPARAMETERS._serialized_end=1395
+  _HYPERPARAMETERS_OPTIONSENTRY._serialized_start=1332
+  _HYPERPARAMETERS_OPTIONSENTRY._serialized_end=1395
+  _STEPREQUEST._serialized_start=1398
+  _STEPREQUEST._serialized_end=1746
+  _STEPREQUEST_OPTIONSENTRY._serialized_start=1332
+  _STEPREQUEST_OPTIONSENTRY._serialized_end=1395
+  _STEPREQUEST_OVERRIDESENTRY._serialized_start=1671
+  _STEPREQUEST_OVERRIDESENTRY._serialized_end=1746
+  _STATESUMMARY._serialized_start=1748
+  _STATESUMMARY._serialized_end=1794
+  _STEPRESPONSE._serialized_start=1797
+  _STEPRESPONSE._serialized_end=2048
+  _STEPRESPONSE_UPDATEDENTRY._serialized_start=1932
+  _STEPRESPONSE_UPDATEDENTRY._serialized_end=2002
+  _STEPRESPONSE_NORMSENTRY._serialized_start=1152
+  _STEPRESPONSE_NORMSENTRY._serialized_end=1196
+  _NEWSTATE._serialized_start=2051
+  _NEWSTATE._serialized_end=2272
+  _NEWSTATE_TENSORSENTRY._serialized_start=2203
+  _NEWSTATE_TENSORSENTRY._serialized_end=2272
+  _LOADOPTIMIZERSTATEREQUEST._serialized_start=2275
+  _LOADOPTIMIZERSTATEREQUEST._serialized_end=2406
+  _LOADOPTIMIZERSTATERESPONSE._serialized_start=2408
+  _LOADOPTIMIZERSTATERESPONSE._serialized_end=2475
 # @@protoc_insertion_point(module_scope)

@@ -460,10 +460,13 @@ class Hyperparameters(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     DENSE_FIELD_NUMBER: _builtins.int
     ZEROS_IF_NONE_FIELD_NUMBER: _builtins.int
+    WITH_NORM_FIELD_NUMBER: _builtins.int
     dense: _builtins.bool
-    """Rows that have no gradient are updated too, by zeros. One rank's word is enough for either flag."""
+    """Rows that have no gradient are updated too, by zeros. One rank's word is enough for any flag."""
     zeros_if_none: _builtins.bool
     """With no gradient from any rank, it is stepped by zeros, rather than skipped."""
+    with_norm: _builtins.bool
+    """The step measures the gradient as it applies it, which costs far less than a barrier."""
     @_builtins.property
     def options(self) -> _containers.MessageMap[_builtins.str, _tensor_pb2.Value]: ...
     def __init__(
@@ -472,10 +475,11 @@ class Hyperparameters(_message.Message):
         options: _abc.Mapping[_builtins.str, _tensor_pb2.Value] | None = ...,
         dense: _builtins.bool = ...,
         zeros_if_none: _builtins.bool = ...,
+        with_norm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dense", b"dense", "options", b"options", "zeros_if_none", b"zeros_if_none"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dense", b"dense", "options", b"options", "with_norm", b"with_norm", "zeros_if_none", b"zeros_if_none"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -614,23 +618,49 @@ class StepResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NormsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEPS_FIELD_NUMBER: _builtins.int
     UPDATED_FIELD_NUMBER: _builtins.int
+    NORMS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """This one included."""
     @_builtins.property
     def updated(self) -> _containers.MessageMap[_builtins.str, Global___StateSummary]:
         """The optimizer state of each parameter that it updated, by name."""
 
+    @_builtins.property
+    def norms(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """As a barrier's, for the parameters with `with_norm`."""
+
     def __init__(
         self,
         *,
         steps: _builtins.int = ...,
         updated: _abc.Mapping[_builtins.str, Global___StateSummary] | None = ...,
+        norms: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["steps", b"steps", "updated", b"updated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["norms", b"norms", "steps", b"steps", "updated", b"updated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
