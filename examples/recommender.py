@@ -23,8 +23,6 @@ BATCH, WIDTH = 128, 16
 DENSE = 13
 ROWS = {"users": 10_000, "items": 200, "tags": 40} | {f"context{n}": 20 for n in range(23)}
 
-Features = dict[str, Tensor]
-
 
 class Recommender(torch.nn.Module):
     """Its top layers see the dense features' vector, and each pair of vectors' dot product."""
@@ -41,16 +39,17 @@ class Recommender(torch.nn.Module):
             torch.nn.Linear(WIDTH + pairs, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)
         )
 
-    def forward(self, dense: Tensor, values: Features, lengths: Features) -> Tensor:
+    def forward(self, dense: Tensor, values: Tensor, lengths: Tensor) -> Tensor:
         own = self.bottom(dense)
-        vectors = torch.stack([own, *self.bags(values, lengths=lengths).values()], dim=1)
+        bags = self.bags(values, keys=list(ROWS), lengths=lengths, joined=True)
+        vectors = torch.cat([own, bags], dim=1).view(len(own), -1, WIDTH)
         left, right = torch.triu_indices(len(ROWS) + 1, len(ROWS) + 1, offset=1)
         dots = (vectors @ vectors.mT)[:, left, right]
         logits: Tensor = self.top(torch.cat([own, dots], dim=1))
         return logits.squeeze(1)
 
 
-def batch(step: int, rank: int) -> tuple[Tensor, Features, Features, Tensor]:
+def batch(step: int, rank: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Dense features, values, lengths and clicks. Even items and tags make a click more likely."""
     generator = torch.Generator().manual_seed(step * TRAINERS + rank)
     dense = torch.rand(BATCH, DENSE, generator=generator)
@@ -60,7 +59,7 @@ def batch(step: int, rank: int) -> tuple[Tensor, Features, Features, Tensor]:
         values[table] = torch.randint(rows, (int(lengths[table].sum()),), generator=generator)
     for table in ("items", "tags"):
         votes.index_add_(0, torch.repeat_interleave(lengths[table]), 1.0 - 2 * (values[table] % 2))
-    return dense, values, lengths, (votes > 0).float()
+    return dense, torch.cat([*values.values()]), torch.cat([*lengths.values()]), (votes > 0).float()
 
 
 def make_optimizer(name: str, model: torch.nn.Module) -> torch.optim.Optimizer:

@@ -52,6 +52,11 @@ def test_the_training_examples(execute, client):
     assert [client.get(name).version for name in ("items.weight", "weights")] == [4, 2]
 
 
+def test_the_example_of_many_tables(execute):
+    (code,) = blocks("docs/tables.md", "python")
+    execute(code + "assert bags.shape == (64, 48) and optimizer.steps == 3")
+
+
 def test_the_example_of_remote_weights(execute, capsys):
     execute(*blocks("docs/weights.md", "python"))
     assert capsys.readouterr().out == "torch.Size([1002, 16]) 0.0\n"

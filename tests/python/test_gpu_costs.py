@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import lossd
+import lossd.torch as lt
 from harness import SIMULATOR, GpuCosts, Server, environment, gpu_costs
 
 pytestmark = [
@@ -68,3 +70,26 @@ def test_a_copy_between_peers_is_checked_in_two_waits(gpus, log):
     with gpu_costs(log) as costs:
         tensor.move("cuda:1")
     assert_at_most(costs, GpuCosts(launches=0, waits=2, copies=7, allocations=1, host_bytes=1536))
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_steps_launches_and_waits_do_not_grow_with_its_tables(gpus, log, clips):
+    def costs_with(count):
+        tables = {str(number): (100, 8) for number in range(count)}
+        collection = lt.nn.EmbeddingBagCollection(tables, sparse=True)
+        optimizer = lt.optim.RowwiseAdagrad(collection.parameters())
+        ids = dict.fromkeys(tables, torch.arange(24).view(8, 3))
+        for _ in range(2):  # The first step makes the state.
+            with gpu_costs(log) as costs:
+                optimizer.zero_grad()
+                collection(ids, joined=True).sum().backward()
+                if clips:
+                    torch.nn.utils.clip_grad_norm_(collection.parameters(), 1)
+                optimizer.step()
+        return costs.launches, costs.waits
+
+    lt.set_client(gpus)
+    try:
+        assert costs_with(3) == costs_with(30) > (0, 0)
+    finally:
+        lt.set_client(None)

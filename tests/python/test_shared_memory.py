@@ -154,17 +154,32 @@ def test_results_that_grow_and_shrink_are_shared_every_time(local):
         table.delete()
 
 
-def test_only_a_request_of_new_shapes_is_previewed(local, monkeypatch):
+def test_a_request_is_previewed_only_if_its_results_outgrow_those_before(local, monkeypatch):
     previews, write = [], Stream.write
     monkeypatch.setattr(Stream, "write", lambda *words: previews.append(write(*words)))
     monkeypatch.setattr(lossd._previews, "_SECONDS_KEPT", 3600)
     with local.connect() as client:
-        for rows in (300, 300, 290, 300):
-            arguments = {name: array[:rows] for name, array in LOSS.items()}
+        for rows in (270, 270, 280, 500, 490, 270):
+            arguments = {name: array[np.arange(rows) % 300] for name, array in LOSS.items()}
             assert is_shared(
                 client.compute("cross_entropy", arguments, wrt=["input"]).grads["input"]
             )
     assert len(previews) == 2
+
+
+def test_small_results_keep_no_region_that_was_meant_for_large_ones(local):
+    with local.connect() as client:
+        table = client.create(None, (100, 128), init="normal")
+
+        def bags(count, length):
+            ids = np.zeros((count, length), np.int64)
+            return client.compute("embedding_bag", {"input": ids, "weight": table}).output
+
+        assert is_shared(bags(20_000, 8))
+        small = [bags(200, 800 + extra) for extra in range(2)]
+        assert not any(map(is_shared, small))
+        assert small[0].shape == (200, 128)
+        assert small[0].tobytes() == small[0][:1].tobytes() * 200
 
 
 def test_a_preview_is_answered_with_sizes_and_may_come_only_once(local):

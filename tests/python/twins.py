@@ -35,9 +35,12 @@ class Collection(torch.nn.Module):
         self.tables = torch.nn.Module()
         self.tables._modules.update({n: local(t) for n, t in ours.tables.named_children()})
 
-    def forward(self, values, lengths):
+    def forward(self, values, keys, lengths, joined):
+        assert joined
+        lengths = lengths.view(len(keys), -1)
+        features = zip(keys, values.split(lengths.sum(1).tolist()), lengths, strict=True)
         tables = self.tables._modules
-        return {n: tables[n](values[n], lengths[n].cumsum(0) - lengths[n]) for n in values}
+        return torch.cat([tables[key](ids, own.cumsum(0) - own) for key, ids, own in features], 1)
 
 
 def local(ours):

@@ -23,6 +23,7 @@ class Update(NamedTuple):
     options: Mapping[str, object]
     dense: bool = False
     zeros_if_none: bool = False
+    with_norm: bool = False
 
 
 class Group:
@@ -102,7 +103,7 @@ class Group:
 
     def _step(
         self, options: Mapping[str, object], updates: Mapping[str, Update], *, only: bool = False
-    ) -> Mapping[str, training_pb2.StateSummary]:
+    ) -> training_pb2.StepResponse:
         with self._turn() as ticket:
             request = training_pb2.StepRequest(
                 ticket=ticket,
@@ -113,6 +114,7 @@ class Group:
                         options=_wire.encode_options(own.options),
                         dense=own.dense,
                         zeros_if_none=own.zeros_if_none,
+                        with_norm=own.with_norm,
                     )
                     for name, own in updates.items()
                 },
@@ -122,7 +124,7 @@ class Group:
                 "Step", request, training_pb2.StepResponse, patience=self.timeout
             )
             self.steps = response.steps
-        return response.updated
+        return response
 
     @contextmanager
     def _turn(self) -> Iterator[training_pb2.Ticket]:

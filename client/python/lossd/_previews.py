@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Hashable, Iterable
 
 from lossd.v1 import compute_pb2
 
 _MOST_KEPT = 256
-# A resident that is cut anew changes the answer. Until then, what does not fit is streamed.
+# A resident that is cut anew changes the answer.
 _SECONDS_KEPT = 10
 
 
 class Previews:
-    """Thread-safe."""
+    """The bytes of a region for the results, by any key. Thread-safe."""
 
     def __init__(self) -> None:
-        self._answers: dict[bytes, tuple[float, compute_pb2.ResultSizes]] = {}
+        self._answers: dict[Hashable, tuple[float, int]] = {}
 
-    def recall(self, key: bytes) -> compute_pb2.ResultSizes | None:
-        until, sizes = self._answers.get(key, (0.0, None))
-        return sizes if time.monotonic() < until else None
+    def recall(self, key: Hashable) -> int | None:
+        until, size = self._answers.get(key, (0.0, None))
+        return size if time.monotonic() < until else None
 
-    def keep(self, key: bytes, sizes: compute_pb2.ResultSizes) -> None:
+    def keep(self, keys: Iterable[Hashable], size: int) -> None:
         if len(self._answers) >= _MOST_KEPT:
             self._answers.clear()
-        self._answers[key] = time.monotonic() + _SECONDS_KEPT, sizes
+        self._answers.update(dict.fromkeys(keys, (time.monotonic() + _SECONDS_KEPT, size)))
 
 
 def key_of(preview: compute_pb2.ComputeRequest) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from lossd._placed import Placed, device_name
 from lossd._previews import key_of
 from lossd._regions import Loan, Regions
 from lossd._resident import Resident, reference
-from lossd._results import Decoder, MakeHandle, size_of
+from lossd._results import Decoder, MakeHandle, shared_bytes, size_of
+from lossd._stream import Stream
 from lossd._transport import MAX_UNARY_BYTES, Transport
 from lossd.v1 import compute_pb2, residents_pb2, tensor_pb2, training_pb2
 
@@ -28,6 +29,8 @@ _ON_MISMATCH = {"error": compute_pb2.ON_MISMATCH_ERROR, "copy": compute_pb2.ON_M
 _MAX_UNARY_RESULT_BYTES = 4 << 20
 # Of CUDA tensors. More are better shared than copied through the host, though that takes a stream.
 _MAX_UNARY_GPU_BYTES = 64 << 10
+# In a request that is large anyway, more than this is copied faster through a region.
+_MAX_UNSHARED_BYTES = 128 << 10
 _STREAMS_AFTER_A_LARGE_RESULT = 4
 
 _Inline = tuple[_wire.Array | CudaArray, tensor_pb2.Tensor]
@@ -89,8 +92,7 @@ class Request:
             limit = _MAX_UNARY_GPU_BYTES if gpu else _MAX_UNARY_RESULT_BYTES
             results = self._send_whole(transport, handle, limit)
         if results is None:
-            stream = functools.partial(self._stream, transport, handle, gpu)
-            results = transport.attempt("ComputeStream", stream, once=self._keeps)
+            results = self._send_large(transport, handle, gpu, kind)
         is_large = sum(map(size_of, results)) > (_MAX_UNARY_GPU_BYTES if gpu else MAX_UNARY_BYTES)
         self._streaming_kinds[kind] = (
             _STREAMS_AFTER_A_LARGE_RESULT if is_large else max(streams_left - 1, 0)
@@ -117,37 +119,82 @@ class Request:
             return None
         return Decoder(handle, transport.buffers, self._result_gpus).results(response)
 
-    def _stream(
-        self, transport: Transport, handle: MakeHandle, gpu: Gpu | None, seconds: float | None
+    def _send_large(
+        self, transport: Transport, handle: MakeHandle, gpu: Gpu | None, kind: Hashable
     ) -> list[Result]:
+        send = functools.partial(self._try_large, transport, handle, gpu, kind)
+        try:
+            return transport.attempt(
+                "ComputeStream", functools.partial(send, True), once=self._keeps
+            )
+        except Error as error:
+            if error.arguments != ["max_result_bytes"]:
+                raise
+            error.__traceback__ = None
+        return transport.attempt("ComputeStream", functools.partial(send, False), once=self._keeps)
+
+    def _try_large(
+        self,
+        transport: Transport,
+        handle: MakeHandle,
+        gpu: Gpu | None,
+        kind: Hashable,
+        may_be_unary: bool,
+        seconds: float | None,
+    ) -> list[Result]:
+        """If regions have all its large tensors, it is one message, which costs far less."""
         regions, request = transport.regions, self._message.header
         for array, proto in self._inline:
             _wire.encode_tensor(array, proto, streamed=True)
-        request.result_region = ""
+        request.result_region, request.max_result_bytes = "", 0
         self._wait_for_gpus(gpu)
-        with contextlib.ExitStack() as loans, transport.stream("ComputeStream", seconds) as stream:
-            key = key_of(request) if self._returns_tensors and regions.are_offered() else None
-            sizes = transport.previews.recall(key) if key else None
-            if key and sizes is None:
+        key = key_of(request) if self._returns_tensors and regions.are_offered() else None
+        known = transport.previews.recall(key) if key and may_be_unary else None
+        # Jagged batches never repeat their shapes, but their results do.
+        guess = transport.previews.recall(kind) if key and may_be_unary and not gpu else None
+        size = guess if known is None else known
+        with contextlib.ExitStack() as stack:
+
+            def open_stream() -> Stream:
+                return stack.enter_context(transport.stream("ComputeStream", seconds))
+
+            loans, stream = stack.enter_context(contextlib.ExitStack()), None
+            if key and size is None:
+                stream = open_stream()
                 stream.write(compute_pb2.ComputeStreamRequest(preview=request))
             arrays = self._place_arguments(regions, loans)  # While the server answers.
-            if key and sizes is None:
-                sizes = compute_pb2.ComputeStreamResponse.FromString(stream.read()).result_sizes
-                transport.previews.keep(key, sizes)
-            outputs = None
-            if sizes is not None:
-                if gpu:
-                    outputs = loans.enter_context(regions.borrow(sizes.region_bytes, gpu))
-                if not outputs and sizes.region_bytes > MAX_UNARY_BYTES:
-                    outputs = loans.enter_context(regions.borrow(sizes.region_bytes))
-                request.result_region = outputs.key if outputs else ""
+            if stream:
+                answer = compute_pb2.ComputeStreamResponse.FromString(stream.read())
+                size = answer.result_sizes.region_bytes
+                transport.previews.keep([key, kind], size)
+            outputs = loans.enter_context(regions.borrow(size, gpu)) if size and gpu else None
+            if not outputs and size and size > MAX_UNARY_BYTES:
+                outputs = loans.enter_context(regions.borrow(size))
+            request.result_region = outputs.key if outputs else ""
+            decoder = functools.partial(
+                Decoder, handle, transport.buffers, self._result_gpus, outputs
+            )
+            has_room = (
+                outputs
+                or not self._returns_tensors
+                or (size is not None and size <= MAX_UNARY_BYTES)
+            )
+            if may_be_unary and has_room and not stream and not arrays:
+                request.max_result_bytes = MAX_UNARY_BYTES
+                raw = transport.send_once("Compute", request, seconds)
+                response = compute_pb2.ComputeResponse.FromString(raw)
+                # Small results must not keep a large region, nor the next ones get it.
+                is_oversized = known is None and 2 * (used := shared_bytes(response)) < (size or 0)
+                if is_oversized:
+                    transport.previews.keep([kind], used)
+                return decoder(copies=is_oversized).results(response)
 
             def decode(raw: bytes, pending: list[_wire.Array]) -> list[Result]:
-                response = compute_pb2.ComputeStreamResponse.FromString(raw).header
-                decoder = Decoder(handle, transport.buffers, self._result_gpus, outputs, pending)
-                return decoder.results(response)
+                return decoder(pending).results(
+                    compute_pb2.ComputeStreamResponse.FromString(raw).header
+                )
 
-            return stream.finish(self._message, arrays, decode)
+            return (stream or open_stream()).finish(self._message, arrays, decode)
 
     def _wait_for_gpus(self, result_gpu: Gpu | None) -> None:
         """Their earlier work may take so long that the server would give up on an open stream."""
@@ -173,8 +220,11 @@ class Request:
                 proto.streamed = False
                 proto.shared.region, proto.shared.offset = place
         rest = [(np.asarray(array), proto) for array, proto in self._inline if proto.streamed]
-        if sum(array.nbytes for array, _ in rest) > MAX_UNARY_BYTES:
-            return [] if shares([*rest], None) else [array for array, _ in rest]
+        size = sum(array.nbytes for array, _ in rest)
+        if size > _MAX_UNSHARED_BYTES and shares([*rest], None):
+            return []
+        if size > MAX_UNARY_BYTES:
+            return [array for array, _ in rest]
         for array, proto in rest:
             _wire.encode_tensor(array, proto, streamed=False)
         return []

@@ -30,6 +30,7 @@ class Decoder:
     gpus: Sequence[Gpu | None]  # Where each call's results are wanted.
     region: Loan | None = None
     pending: list[_wire.Array] = field(default_factory=list)  # Their bytes have yet to arrive.
+    copies: bool = False  # Else results view a region of the host.
 
     def results(self, response: compute_pb2.ComputeResponse) -> list[Result]:
         return [
@@ -65,6 +66,7 @@ class Decoder:
             array = shared.numpy()
         elif memory is not None:
             array = np.ndarray(shape, dtype, memory, proto.shared.offset)
+            array = array.copy() if self.copies else array
         elif proto.streamed:
             array = np.ndarray(shape, dtype, self.buffers.borrow(math.prod(shape) * dtype.itemsize))
             self.pending.append(array)
@@ -77,3 +79,13 @@ def size_of(result: Result) -> int:
     """Of its tensors, in bytes."""
     values = [result.output, *result.grads.values(), *result.extras.values()]
     return sum(value.nbytes for value in values if isinstance(value, (np.ndarray, CudaArray)))
+
+
+def shared_bytes(response: compute_pb2.ComputeResponse) -> int:
+    """What its tensors take of their region."""
+    named = [each.tensor for r in response.results for each in (*r.gradients, *r.extras)]
+    return sum(
+        _wire.padded(math.prod(tensor.shape) * _wire.numpy_type(tensor.dtype).itemsize)
+        for tensor in [*named, *(result.output for result in response.results)]
+        if tensor.HasField("shared")
+    )

@@ -135,14 +135,15 @@ class Transport:
     ) -> M:
         """`patience` is how long the server may rightly wait, which the timeout does not count."""
         timeout = timeout or self._timeout + max(0, patience)
-
-        def send(seconds: float | None) -> bytes:
-            if method not in self._unary_calls:
-                self._unary_calls[method] = self._channel.unary_unary(_path(method))
-            call = self._unary_calls[method]
-            return bytes(call(request.SerializeToString(), seconds, self._metadata))
-
+        send = functools.partial(self.send_once, method, request)
         return response_type.FromString(self.attempt(method, send, once=once, timeout=timeout))
+
+    def send_once(self, method: str, request: Message, seconds: float | None) -> bytes:
+        """One try of a unary call, for `attempt`."""
+        if method not in self._unary_calls:
+            self._unary_calls[method] = self._channel.unary_unary(_path(method))
+        call = self._unary_calls[method]
+        return bytes(call(request.SerializeToString(), seconds, self._metadata))
 
     def exchange(
         self,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeGuard
@@ -11,17 +13,18 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import torch
 
-from lossd._calls import Call, OnMismatch, Result
+from lossd._calls import Call, OnMismatch
 from lossd._client import Client
 from lossd._errors import Error, local_error
 from lossd._placed import Placed, on
 from lossd._resident import Resident
+from lossd.torch import _joint
 from lossd.torch._anchored import Anchored
 from lossd.torch._ddp import ddp_syncs
 from lossd.torch._ledger import Account, Ledger, Stage
 from lossd.torch._mirror import StandIn
 from lossd.torch._passes import ledger_of, meet_after_backward
-from lossd.torch._private import will_accumulate
+from lossd.torch._private import unguarded, will_accumulate
 from lossd.torch._state import get_client
 from lossd.torch._tensors import anchor, eagerly, results_on, to_torch
 
@@ -33,7 +36,7 @@ _Tensors: TypeAlias = dict[_Slot, torch.Tensor]
 
 # Their backward pass needs one product less, given the forward pass's normalizers.
 _HEADS = {"linear_cross_entropy", "linear_kl_div", "linear_log_probs"}
-_LOOKUPS = {"embedding", "embedding_bag"}
+_LOOKUPS = {"embedding", "embedding_bag", _joint.OP}
 _MOST_CALLS = 1024  # Of one request.
 # The gradient of a weight that has no optimizer is downloaded up to this size, and else not made.
 _MOST_UNASKED_BYTES = 16 << 20
@@ -53,25 +56,26 @@ class _Plan:
 
     def filled(self, index: int, tensors: _Tensors, versions: Mapping[str, int]) -> Call:
         arguments: dict[str, Any] = dict(self.calls[index].arguments)
+        reads_weights = self.reads_weights(index)
         for name, placed in arguments.items():
             if (index, name) in tensors:
-                arguments[name] = replace(placed, value=tensors[index, name])
-            elif name in versions and _backward_reads_weights(self.calls[index]):
+                arguments[name] = Placed(placed.device, tensors[index, name], placed.origin)
+            elif reads_weights and name in versions:
                 arguments[name] = replace(placed, value=placed.value.at(versions[name]))
         gpu = results_on(self.home(index, tensors))
         return replace(self.calls[index], arguments=arguments, results_on=gpu)
 
     def home(self, index: int, tensors: _Tensors) -> torch.device:
         """Where a call's output returns to."""
-        slots = [(index, name) for name in self.calls[index].arguments]
-        found = [each[slot] for each in (tensors, self.trained) for slot in slots if slot in each]
-        return found[0].device if found else torch.device("cpu")
+        names = self.calls[index].arguments
+        found = (each.get((index, name)) for each in (tensors, self.trained) for name in names)
+        return next((t.device for t in found if t is not None), torch.device("cpu"))
 
-
-def _backward_reads_weights(call: Call) -> bool:
-    """If not, they may change before it, as in PyTorch."""
-    is_linear = (call.options or {}).get("mode") != "max"
-    return not (call.op in _LOOKUPS and is_linear and "per_sample_weights" not in call.arguments)
+    def reads_weights(self, index: int) -> bool:
+        """Whether a call's backward pass does. If not, they may change before it, as in PyTorch."""
+        call = self.calls[index]
+        is_linear = call.op in _LOOKUPS and (call.options or {}).get("mode") != "max"
+        return not is_linear or (index, "per_sample_weights") in self.wrt
 
 
 def _names(slots: Iterable[_Slot]) -> dict[int, list[str]]:
@@ -108,19 +112,23 @@ class _RemoteCalls(torch.autograd.Function):
         ctx.unit_grads = {(0, name): grad for name, grad in results[0].grads.items()}
         ctx.save_for_backward(*tensors.values())
         ctx.set_materialize_grads(False)
-        return tuple(to_torch(r.output, plan.home(i, tensors)) for i, r in enumerate(results))
+        outputs = (to_torch(r.output, plan.home(i, tensors)) for i, r in enumerate(results))
+        return tuple(itertools.chain.from_iterable(map(_joint.cut, calls, outputs)))
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         plan: _Plan = ctx.plan
         tensors = dict(zip(plan.local, ctx.saved_tensors, strict=True))
-        upstream = {i: grad for i, grad in enumerate(grad_outputs) if grad is not None}
+        upstream, unused = _joint.upstream_of(plan.calls, grad_outputs)
         nodes = [node for node, _ in ctx.next_functions[len(plan.local) :]]
-        trained = {
-            slot: parameter
-            for (slot, parameter), node in zip(plan.trained.items(), nodes, strict=True)
-            if slot[0] in upstream and _is_accumulated(node, parameter)
-        }
+        with unguarded():
+            trained = {
+                slot: parameter
+                for (slot, parameter), node in zip(plan.trained.items(), nodes, strict=True)
+                if slot[0] in upstream and slot not in unused and _is_accumulated(node, parameter)
+            }
+            # DDP waits for a gradient of every parameter.
+            zeros = {slot: anchor(parameter.device, 0) for slot, parameter in trained.items()}
         # Used once, because autograd may add to them in place.
         grads, ctx.unit_grads = ctx.unit_grads, None
         if not grads or 0 not in upstream or upstream[0].item() != 1:
@@ -140,16 +148,14 @@ class _RemoteCalls(torch.autograd.Function):
         }
         for (index, name), grad in results.items():
             if _is_sparse(plan.calls[index], name):
-                results[index, name] = _sparse(grad, plan.filled(index, tensors, {}))
+                results[index, name] = _sparse(grad, plan.filled(index, tensors, {}), name)
         for slot in [slot for slot in trained if slot in results]:
             trained[slot]._account.add_locally(results.pop(slot))
         if torch.is_grad_enabled():
             guard: Any = _NoSecondDerivative
             sources = [*upstream.values(), *tensors.values(), *plan.trained.values()]
             results = {slot: guard.apply(grad, *sources) for slot, grad in results.items()}
-        # DDP waits for a gradient of every parameter.
-        for slot, parameter in trained.items():
-            results[slot] = anchor(parameter.device).zero_()
+        results |= zeros
         return None, *(results.get(slot) for slot in [*plan.local, *plan.trained])
 
 
@@ -165,7 +171,7 @@ def _is_accumulated(node: Any, parameter: Anchored) -> bool:
 
 
 def _is_sparse(call: Call, argument: str) -> bool:
-    return argument == "weight" and bool((call.options or {}).get("sparse"))
+    return argument.startswith("weight") and bool((call.options or {}).get("sparse"))
 
 
 def _run_backward(
@@ -178,13 +184,11 @@ def _run_backward(
         account = parameter._account
         ledger = ledger_of(account)
         stage = account.gradient.stage if account.gradient is not None else None
-        is_alone = account.values.writers.count == 1
-        is_small = account.values.nbytes <= _MOST_UNASKED_BYTES
+        is_unasked = ledger is None and account.values.nbytes <= _MOST_UNASKED_BYTES
+        returns = stage is Stage.LOCAL or (is_unasked and stage is not Stage.GONE)
         if ledger is not None and account in plan.syncing:
             meet_after_backward(ledger)
-        if is_alone and (
-            stage is Stage.LOCAL or (ledger is None and is_small and stage is not Stage.GONE)
-        ):
+        if returns and account.values.writers.count == 1:
             wrt.append(slot)
         elif ledger is not None and stage is not Stage.GONE:
             shares.setdefault(ledger, []).append(slot)
@@ -201,16 +205,15 @@ def _run_backward(
             for i, call in calls.items()
             if returned[i] or kept[i]
         }
-        results: list[Result] = []
+        send: Any = functools.partial(plan.client.compute_all, pool=plan.pool)
         if ledger is not None:
             are_dense = {trained[slot]._account: False for slot in slots}
             for index, name in slots:
                 are_dense[trained[index, name]._account] |= not _is_sparse(calls[index], name)
-            results = ledger.backward([*needed.values()], are_dense, plan.pool)
-        elif needed:
-            results = plan.client.compute_all([*needed.values()], pool=plan.pool)
-        for index, result in zip(needed, results, strict=True):
-            grads |= {(index, name): grad for name, grad in result.grads.items()}
+            send = functools.partial(ledger.backward, are_dense=are_dense, pool=plan.pool)
+        results = _joint.gradients([*needed.values()], send) if needed else []
+        for index, own in zip(needed, results, strict=True):
+            grads |= {(index, name): grad for name, grad in own.items()}
         wrt = []
     return grads
 
@@ -227,9 +230,10 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("lossd has no second derivatives. Use PyTorch's own op for this term.")
 
 
-def _sparse(grad: torch.Tensor, lookup: Call) -> torch.Tensor:
+def _sparse(grad: torch.Tensor, lookup: Call, weight: str) -> torch.Tensor:
     """The rows that were looked up, as PyTorch's sparse optimizers want them."""
-    indices: Any = on(None, lookup.arguments["input"]).value
+    arguments = _joint.features_of(lookup)[weight] if lookup.op == _joint.OP else lookup.arguments
+    indices: Any = on(None, arguments["input"]).value
     if not isinstance(indices, torch.Tensor):
         indices = torch.from_numpy(np.asarray(indices))
     rows = torch.unique(indices.to(grad.device, torch.int64))
@@ -243,18 +247,20 @@ def _sparse(grad: torch.Tensor, lookup: Call) -> torch.Tensor:
 
 @eagerly
 def call_all(calls: Sequence[Call], pool: str | None = None) -> tuple[torch.Tensor, ...]:
-    """The outputs of independent calls, in one round trip each way for each 1,024."""
-    parts = (calls[first : first + _MOST_CALLS] for first in range(0, len(calls), _MOST_CALLS))
+    """The outputs of independent calls, in one round trip each way for each 1,024.
+
+    A collection's call gives one for each feature, unless it is `batch_first`.
+    """
     outputs: list[torch.Tensor] = []
-    try:
-        for part in parts:
-            outputs += _call_together(part, pool)
-    except Error as error:
-        error.violations = [
-            v if v.call_index is None else replace(v, call_index=v.call_index + len(outputs))
-            for v in error.violations
-        ]
-        raise
+    for first in range(0, len(calls), _MOST_CALLS):
+        try:
+            outputs += _call_together(calls[first : first + _MOST_CALLS], pool)
+        except Error as error:
+            error.violations = [
+                v if v.call_index is None else replace(v, call_index=v.call_index + first)
+                for v in error.violations
+            ]
+            raise
     return tuple(outputs)
 
 
@@ -279,14 +285,15 @@ def _call_together(calls: Sequence[Call], pool: str | None) -> tuple[torch.Tenso
         if value is not None
     }
     tensors = {slot: p.value for slot, p in placed.items() if isinstance(p.value, torch.Tensor)}
-    needs_grad = [s for s, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
+    with unguarded():
+        needs_grad = [s for s, t in tensors.items() if t.requires_grad and torch.is_grad_enabled()]
     local = {
         slot: t._as_local() if isinstance(t, StandIn) else t
         for slot, t in tensors.items()
         if not _is_weight(t)
     }
     trained = {s: t for s in needs_grad if _is_weight(t := tensors[s])}
-    accounts = {parameter._account for parameter in trained.values() if ddp_syncs()}
+    accounts = {parameter._account for parameter in trained.values()} if ddp_syncs() else set()
 
     def kept(value: object) -> object:
         if isinstance(value, torch.Tensor):
@@ -296,7 +303,7 @@ def _call_together(calls: Sequence[Call], pool: str | None) -> tuple[torch.Tenso
 
     arguments: list[dict[str, object]] = [{} for _ in calls]
     for (index, name), argument in placed.items():
-        arguments[index][name] = replace(argument, value=kept(argument.value))
+        arguments[index][name] = Placed(argument.device, kept(argument.value), argument.origin)
     plan = _Plan(
         client=get_client(),
         pool=pool,

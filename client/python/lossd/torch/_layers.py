@@ -8,6 +8,7 @@ are `sharded`, or name no device and fit on none, their rows are cut over the de
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -139,16 +140,12 @@ class EmbeddingBag(_Table, torch.nn.EmbeddingBag):
         *,
         lengths: Argument | None = None,
     ) -> torch.Tensor:
-        return call_all([self._call(input, offsets, per_sample_weights, lengths)])[0]
+        bounds = {"offsets": offsets, "lengths": lengths}
+        arguments = {"input": input, **bounds, "per_sample_weights": per_sample_weights}
+        return call_all([self._call(arguments)])[0]
 
-    def _call(self, input: object, offsets: object, weights: object, lengths: object) -> Call:
-        arguments = {
-            "input": input,
-            "weight": self.weight,
-            "offsets": offsets,
-            "lengths": lengths,
-            "per_sample_weights": weights,
-        }
+    def _call(self, given: Mapping[str, object]) -> Call:
+        arguments = {"input": given["input"], "weight": self.weight, **given}
         options = {"mode": self.mode, "include_last_offset": self.include_last_offset}
         options |= self._lookup_options()
         return Call("embedding_bag", arguments, options, on_mismatch=self.on_mismatch)

@@ -281,9 +281,10 @@ class Ledger:
         """`finish` runs once the step is known to have been taken, which may be after an error."""
         with self._request():
             gradients = {a: a.gradient for a in options if a.gradient is not None}
-            # A norm can still be read after the step.
-            if self.ranks.count == 1 and any(g.norm is None for g in gradients.values()):
-                self.meet()
+            if self.ranks.count == 1 and any(
+                g.norm is None and g.scale == 0 for g in gradients.values()
+            ):
+                self.meet()  # To tell whether that gives NaN.
             self._drop_unwanted()
             for account, gradient in gradients.items():
                 account.check_kept(gradient)
@@ -297,7 +298,11 @@ class Ledger:
             self._open_step = (self.group.steps, list(options), finish)
             for account in options:
                 account.values.changes += 1
-            self._close_step(self.group._step(shared, updates, only=True))
+            response = self.group._step(shared, updates, only=True)
+            for account, gradient in gradients.items():
+                if gradient.norm is None and account.name in response.norms:
+                    gradient.norm = response.norms[account.name]
+            self._close_step(response.updated)
 
     def rest(self, how: training_pb2.Rest.ValueType) -> None:
         """Lets the other ranks go on without this one, or with REST_UNSPECIFIED comes back."""
@@ -491,4 +496,7 @@ def _update_of(
         return Update(differences)
     if gradient.scale != 1:
         differences["scale"] = gradient.scale
-    return Update(differences, gradient.is_dense, zeros_if_none=True)
+    # A norm can still be read after the step.
+    return Update(
+        differences, gradient.is_dense, zeros_if_none=True, with_norm=gradient.norm is None
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -29,7 +30,7 @@ def to_torch(array: _wire.Array | CudaArray, device: torch.device | str = "cpu")
             return to_torch(array._values, device)
         # A copy is PyTorch's own to track across streams, and keeps no region.
         gpu = torch.device("cuda", array.gpu)
-        tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device=gpu)
+        tensor = torch.empty(array.shape, dtype=torch_type(array.dtype), device=gpu)
         array.copy_to(tensor.data_ptr(), torch.cuda.current_stream(gpu).cuda_stream)
         return tensor.to(device)
     if array.dtype == _wire.BFLOAT16:
@@ -43,13 +44,20 @@ def eagerly(function: F) -> F:
     return cast(F, disable(function))
 
 
-def anchor(device: torch.device | None) -> torch.Tensor:
+def anchor(device: torch.device | None, value: float = torch.nan) -> torch.Tensor:
     """What a remote tensor is made of. It is NaN, so that a copy past the guards shows.
 
     It has five dimensions, so that autograd refuses a weight's gradient, and does not sum it.
     """
-    with torch.inference_mode(False):
-        return torch.full((1,) * 5, torch.nan, dtype=torch.float32, device=device or "cpu")
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return anchor(device, value)
+    return torch.full((1,) * 5, value, dtype=torch.float32, device=device or "cpu")
+
+
+@functools.cache
+def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    return cast(torch.dtype, getattr(torch, dtype.name))
 
 
 def name_of(function: Any) -> str:

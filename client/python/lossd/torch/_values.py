@@ -13,7 +13,7 @@ import torch
 from lossd._client import Client
 from lossd._resident import Resident
 from lossd.torch._ranks import Ranks
-from lossd.torch._tensors import to_torch
+from lossd.torch._tensors import to_torch, torch_type
 
 _PIECE_BYTES = 32 << 20
 _MOST_RANGES = 4096  # Of one request.
@@ -61,7 +61,7 @@ class Values:
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(torch, "float32" if self.state else self._resident.dtype.name)  # type: ignore[no-any-return]
+        return torch.float32 if self.state else torch_type(self._resident.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -171,7 +171,7 @@ class Values:
             other._aliases.add(self)
 
     def check_has_no_alias(self) -> None:
-        for alias in self._aliases:
+        for alias in self._aliases or ():  # Starting to iterate costs far more than its length.
             raise RuntimeError(
                 f"In PyTorch {self} and {alias} would share their storage, which two remote "
                 "weights cannot. Tie them as in head.weight = table.weight; or, to keep them "

@@ -7,6 +7,8 @@ must run it, and `on_mismatch`.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from lossd._calls import OnMismatch
@@ -25,6 +27,7 @@ __all__ = [
     "cross_entropy",
     "embedding",
     "embedding_bag",
+    "embedding_bag_collection",
     "huber_loss",
     "kl_div",
     "l1_loss",
@@ -278,6 +281,35 @@ def embedding_bag(
         "sparse": sparse,
     }
     return call("embedding_bag", arguments, options, device, on_mismatch)
+
+
+def embedding_bag_collection(
+    input: Argument,
+    weights: Sequence[Argument],
+    lengths: Argument | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Argument | None = None,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    device: object = None,
+    on_mismatch: OnMismatch = "error",
+) -> Tensor:
+    """The bags of a feature for each of `weights`, as [bags, features, width].
+
+    `input` has their ids end to end, with `lengths` of [features, bags]; or it is 3-D.
+    """
+    arguments = {"input": input, "lengths": lengths, "per_sample_weights": per_sample_weights}
+    arguments |= {f"weight.{i}": weight for i, weight in enumerate(weights)}
+    options = {
+        "mode": mode,
+        "padding_idx": padding_idx,
+        "scale_grad_by_freq": scale_grad_by_freq,
+        "sparse": sparse,
+        "batch_first": True,
+    }
+    return call("embedding_bag_collection", arguments, options, device, on_mismatch)
 
 
 def lengths_to_offsets(
