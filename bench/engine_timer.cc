@@ -31,11 +31,14 @@ Value ToValue(const json& value) {
   return value.get<std::string>();
 }
 
-Result<Call> LoadCall(const Engine& engine, const json& spec, const std::string& path) {
+// One for each input that there is.
+Result<std::vector<ComputeRequest>> LoadRequests(const Engine& engine, const json& spec,
+                                                 const std::string& path) {
   Call call = {.op = spec.at("op"), .wrt = spec.at("wrt")};
   for (const auto& [name, value] : spec.at("options").items()) call.options[name] = ToValue(value);
   LOSSD_ASSIGN_OR_RETURN(const SharedBytes file, MapFile(path));
   LOSSD_ASSIGN_OR_RETURN(const TensorMap tensors, ParseSafetensors(file));
+  std::vector<std::string> inputs = {"input"};
   for (const auto& [name, tensor] : tensors) {
     LOSSD_ASSIGN_OR_RETURN(
         NewTensor put, PreparePut(engine, {name}, {}, {tensor.dtype, tensor.shape, tensor.bytes}));
@@ -43,11 +46,16 @@ Result<Call> LoadCall(const Engine& engine, const json& spec, const std::string&
     const Argument argument = {name, ResidentRef{name}};
     if (name == kGradOutput) {
       call.grad_output = argument;
-    } else {
+    } else if (name.starts_with("later input ")) {
+      inputs.push_back(name);
+    } else if (name != inputs[0]) {
       call.arguments.push_back(argument);
     }
   }
-  return call;
+  std::vector<ComputeRequest> requests(inputs.size(), {.calls = {call}});
+  for (size_t i = 0; i < inputs.size(); ++i)
+    requests[i].calls[0].arguments.push_back({"input", ResidentRef{inputs[i]}});
+  return requests;
 }
 
 Result<std::vector<CallResult>> Compute(const Engine& engine, const ComputeRequest& request) {
@@ -83,12 +91,13 @@ Status Serve(const json& spec, const std::string& arguments_path, const std::str
                          Pools::Make(spec.at("device").get<std::string>(), "", make));
   Jobs jobs(pools, {});
   const Engine engine = {pools, *jobs.Open(kDefaultJob)};
-  ComputeRequest request;
-  LOSSD_ASSIGN_OR_RETURN(request.calls.emplace_back(), LoadCall(engine, spec, arguments_path));
-  LOSSD_RETURN_IF_ERROR(SaveResults(engine, request, results_path));
+  LOSSD_ASSIGN_OR_RETURN(const std::vector<ComputeRequest> requests,
+                         LoadRequests(engine, spec, arguments_path));
+  LOSSD_RETURN_IF_ERROR(SaveResults(engine, requests[0], results_path));
 
+  size_t calls = 0;
   return AnswerCounts([&]() -> Status {
-    LOSSD_RETURN_IF_ERROR(Compute(engine, request));
+    LOSSD_RETURN_IF_ERROR(Compute(engine, requests[++calls % requests.size()]));
     return Ok{};
   });
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from workloads import Step, Tables, Tensors
+from workloads import Step, Tables, Tensors, inputs_in_turn
 
 
 def _module(weights: list[torch.Tensor], optimizer: str = "adagrad", **options: float) -> Any:
@@ -26,12 +26,12 @@ def _module(weights: list[torch.Tensor], optimizer: str = "adagrad", **options: 
 
 
 def bags_step(tensors: Tensors) -> Step:
-    module, ids = _module([tensors["weight"]]), tensors["input"]
-    offsets = torch.cat([tensors["offsets"], torch.tensor([len(ids)])])
+    module, upcoming = _module([tensors["weight"]]), inputs_in_turn(tensors)
+    offsets = torch.cat([tensors["offsets"], torch.tensor([len(tensors["input"])])])
 
     @torch.no_grad()
     def step() -> Tensors:
-        return {"output": module(ids, offsets)}
+        return {"output": module(next(upcoming), offsets)}
 
     return step
 
@@ -43,7 +43,7 @@ def tables_step(work: Tables) -> Step:
         sums.fill_(work.first_sum)
     upcoming = itertools.cycle(work.batches().flatten(1))
     offsets = torch.arange(work.count * work.bags + 1) * work.length
-    upstream = torch.cat(list(work.upstream()), 1)
+    upstream = work.upstream()
     results = {"weight": module.split_embedding_weights()[-1]}
 
     def step() -> Tensors:

@@ -1,6 +1,7 @@
 """The speeds that lossd aims at on a GPU, beside PyTorch on the same one."""
 
 import argparse
+import dataclasses
 import functools
 import statistics
 from contextlib import ExitStack
@@ -8,12 +9,13 @@ from contextlib import ExitStack
 import torch
 
 import lossd.torch as lt
+import tables
 from engine import timed_engine
 from peers import Peers
 from processes import connected
 from pytorch_forms import forms_of, op_step
-from race import race
-from report import Report, Row
+from race import Form, race
+from report import Race, Report, Row
 from timing import check_agreement, speed_up, time_in_turns, timer_of
 from workloads import Tensors, Workload, bags, head
 
@@ -78,12 +80,22 @@ def whole_call(workload: Workload, args: argparse.Namespace, name: str) -> Row:
     return Row(name, medians, 1 / speed_up(*times), 1.1, target_is_most=True)
 
 
+def tables_step(args: argparse.Namespace, peers: Peers) -> Race:
+    """With plain Adagrad, since PyTorch has no row-wise one. The ids and bags are on its device."""
+    rows, device = max(1, tables.MANY.rows // args.shrink), args.torch_device
+    work = dataclasses.replace(tables.MANY, rows=rows, optimizer="adagrad")
+    form = Form("sparse", peers.tuned, functools.partial(tables.sparse_step, work, device), device)
+    return tables.race_steps(work, [form], args, sharing=True, device=device)
+
+
 def run(args: argparse.Namespace, peers: Peers) -> None:
     report = Report(args.only, has_targets=True)
     report.start_races()
     for workload in (all_work := workloads(args.shrink)):
         if report.wants(f"{TITLE}: {workload.name}"):
             against_pytorch(workload, args, peers, report)
+    if report.wants(name := f"{TITLE}: 26 tables' step"):
+        report.add_race(name, tables_step(args, peers), 1)
     report.start_table("From Python", "The engine")
     if report.wants(name := f"{TITLE}: the whole call of the bfloat16 head"):
         report.add(whole_call(all_work[0], args, name))

@@ -1,20 +1,24 @@
 """How time and memory follow the size of the work."""
 
 import argparse
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
+import lossd
 import lossd.torch as lt
 import shards
+import tables
 import wire
 from engine import timed_engine
 from processes import TimerProcess, connected, listening, peak_bytes, server_command
 from report import Report
 from timing import HOST, Timer, speed_up, time_in_turns, timer_of
-from workloads import Workload, bags, distributions, head, labelled
+from workloads import Step, Workload, bags, distributions, head, labelled
 
 TITLE = "Ten times the work"
 
@@ -40,16 +44,33 @@ def from_python(shape: tuple[int, int], *, sharing: bool) -> Start:
     return start
 
 
-def head_step(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
-    client, pid = connected(args, stack, sharing=True)
-    lt.set_client(client)
-    step = shards.head_step((512, 768, 50_257 * n))
-
+def timer_on(client: lossd.Client, step: Step) -> Timer:
     def on_its_server() -> None:
         lt.set_client(client)
         step()
 
-    return timer_of(on_its_server, HOST), pid
+    return timer_of(on_its_server, HOST)
+
+
+def head_step(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
+    client, pid = connected(args, stack, sharing=True)
+    lt.set_client(client)
+    return timer_on(client, shards.head_step((512, 768, 50_257 * n))), pid
+
+
+def tables_step(size: str) -> Start:
+    """Of tables that are a tenth as long as the target's, so that ten times as many fit."""
+
+    def start(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
+        grown: Any = {size: n * getattr(tables.MANY, size)}
+        work = dataclasses.replace(tables.MANY, rows=20_000, **grown)
+        client, pid = connected(args, stack, sharing=True)
+        lt.set_client(client)
+        sizes = {str(number): (work.rows, work.width) for number in range(work.count)}
+        step = tables.remote_step(work, lt.nn.EmbeddingBagCollection(sizes, sparse=True))
+        return timer_on(client, step), pid
+
+    return start
 
 
 def put(args: argparse.Namespace, stack: ExitStack, n: int) -> tuple[Timer, int]:
@@ -84,6 +105,9 @@ GROWING: dict[str, Start] = {
         )
     ),
     "A head's step, 50,257 classes": head_step,
+    "26 tables' step, 26 tables": tables_step("count"),
+    "26 tables' step, 2,048 bags": tables_step("bags"),
+    "26 tables' step, 4 ids in a bag": tables_step("length"),
     "From Python by shared memory, 512 rows, of 32,000": from_python(wire.LARGE, sharing=True),
     "From Python by TCP, 512 rows, of 32,000": from_python(wire.LARGE, sharing=False),
     "From Python by TCP, 32 rows, of 10": from_python(wire.SMALL, sharing=False),

@@ -12,7 +12,7 @@ from torch import Tensor
 from definitions import function_of
 from peers import Peers
 from race import Form
-from workloads import Step, Tensors
+from workloads import Step, Tensors, inputs_in_turn
 
 _PRODUCTS = {"linear", "linear_cross_entropy", "linear_kl_div", "linear_log_probs", "linear_topk"}
 
@@ -109,10 +109,11 @@ def op_step(
         for name, tensor in tensors.items()
     }
     grad_output = inputs.pop("grad_output", None)
+    upcoming = inputs_in_turn(inputs)
     leaves = [inputs[name] for name in wrt]
 
     def step() -> Tensors:
-        output = function(**inputs)
+        output = function(**inputs | {"input": next(upcoming)})
         grads = torch.autograd.grad(output, leaves, grad_output) if leaves else ()
         return {"output": output, **dict(zip(wrt, grads, strict=True))}
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -16,7 +16,7 @@ import lossd.torch as lt
 from peers import Peers
 from processes import connected
 from race import Form, race
-from report import Report, Row
+from report import Race, Report, Row
 from timing import HOST, Timer, speed_up, time_in_turns, timer_of
 from workloads import Step, Tables, Tensors
 
@@ -25,12 +25,18 @@ MANY = Tables(count=26, rows=200_000, width=64, bags=2048, length=4)
 SKEWED = dataclasses.replace(MANY, is_skewed=True)
 ELEMENTWISE = dataclasses.replace(ONE, optimizer="adagrad")
 
+ONE_CLIPPED = dataclasses.replace(ONE, clips=True)
+MANY_CLIPPED = dataclasses.replace(MANY, clips=True)
+
 # Each has its work, whether it shares memory, and its target.
 STEPS = {
     "A table's step by shared memory: 1M x 128, 4,096 bags of 20": (ONE, True, 1),
     "26 tables' step by shared memory: 200,000 x 64, 2,048 bags of 4": (MANY, True, 1),
     "26 tables' step by shared memory, with Zipf ids": (SKEWED, True, 1),
+    "A table's step by shared memory, with clipping": (ONE_CLIPPED, True, 0.6),
+    "26 tables' step by shared memory, with clipping": (MANY_CLIPPED, True, 0.6),
     "A table's step by TCP": (ONE, False, 0.6),
+    "26 tables' step by TCP": (MANY, False, 0.6),
     "A table's step by TCP, with plain Adagrad": (ELEMENTWISE, False, 0.6),
 }
 GROWTH, MOST_GROWTH = "A table's step by TCP, as the table grows", 1.5
@@ -39,43 +45,54 @@ MODULES, MOST_FOR_MODULES = "The client's time for a step, as separate modules a
 
 def step_of(
     work: Tables,
-    look_up: Callable[[torch.Tensor], Iterable[torch.Tensor]],
+    look_up: Callable[[torch.Tensor], torch.Tensor],
     optimizer: torch.optim.Optimizer,
     device: torch.device,
     results: Tensors,
 ) -> Step:
-    upcoming = itertools.cycle(work.batches().to(device))
-    upstream = list(work.upstream().to(device))
+    """`look_up` takes every table's ids, end to end, and gives their bags side by side."""
+    upcoming = itertools.cycle(work.batches().flatten(1).to(device))
+    upstream = work.upstream().to(device)
 
     def step() -> Tensors:
         optimizer.zero_grad()
-        torch.autograd.backward(list(look_up(next(upcoming))), upstream)
+        look_up(next(upcoming)).backward(upstream)  # type: ignore[no-untyped-call]
+        if work.clips:  # By a bound that is never reached, so that FBGEMM's results still agree.
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1e9)
         optimizer.step()
         return results
 
     return step
 
 
-def remote_step(work: Tables, tables: lt.nn.EmbeddingBagCollection) -> Step:
+def remote_step(
+    work: Tables, tables: lt.nn.EmbeddingBagCollection, device: torch.device = HOST
+) -> Step:
     kind = lt.optim.Adagrad if work.optimizer == "adagrad" else lt.optim.RowwiseAdagrad
     optimizer = kind(
         tables.parameters(), work.lr, initial_accumulator_value=work.first_sum, eps=work.eps
     )
-
-    def look_up(batch: torch.Tensor) -> Iterable[torch.Tensor]:
-        bags: Tensors = tables(dict(zip(tables.features, batch, strict=True)))
-        return bags.values()
-
-    return step_of(work, look_up, optimizer, HOST, {})
+    lengths = torch.full((work.count * work.bags,), work.length, device=device)
+    look_up = functools.partial(tables, keys=list(tables.features), lengths=lengths, joined=True)
+    return step_of(work, look_up, optimizer, device, {})
 
 
 def sparse_step(work: Tables, device: torch.device) -> Step:
-    (weight,) = work.weights()
-    table = torch.nn.EmbeddingBag.from_pretrained(weight.to(device), False, mode="sum", sparse=True)
+    tables = [
+        torch.nn.EmbeddingBag.from_pretrained(weight.to(device), False, mode="sum", sparse=True)
+        for weight in work.weights()
+    ]
+    weights = [table.weight for table in tables]
     optimizer = torch.optim.Adagrad(
-        table.parameters(), work.lr, initial_accumulator_value=work.first_sum, eps=work.eps
+        weights, work.lr, initial_accumulator_value=work.first_sum, eps=work.eps
     )
-    return step_of(work, lambda ids: [table(ids[0])], optimizer, device, {"weight": table.weight})
+
+    def look_up(ids: torch.Tensor) -> torch.Tensor:
+        each = ids.view(work.count, work.bags, work.length)
+        bags: list[torch.Tensor] = [table(own) for table, own in zip(tables, each, strict=True)]
+        return torch.cat(bags, 1) if work.count > 1 else bags[0]
+
+    return step_of(work, look_up, optimizer, device, {"weight": weights[-1]})
 
 
 def forms_for(work: Tables, peers: Peers, device: torch.device) -> list[Form]:
@@ -89,6 +106,24 @@ def forms_for(work: Tables, peers: Peers, device: torch.device) -> list[Form]:
         forms.append(Form("sparse", peers.tuned, make, device))
         forms.append(Form("default", peers.default, make, device, is_default=True))
     return forms
+
+
+def race_steps(
+    work: Tables,
+    forms: list[Form],
+    args: argparse.Namespace,
+    *,
+    sharing: bool,
+    device: torch.device = HOST,
+) -> Race:
+    with ExitStack() as stack:
+        lt.set_client(connected(args, stack, sharing=sharing)[0])
+        weights = {str(number): weight for number, weight in enumerate(work.weights())}
+        tables = lt.nn.EmbeddingBagCollection.from_pretrained(weights, False, sparse=True)
+        step = remote_step(work, tables, device)
+        step()
+        results = {"weight": tables[str(work.count - 1)].weight.pull()}
+        return race(timer_of(step, device), results, forms, args.turns)
 
 
 def time_growth(args: argparse.Namespace) -> Row:
@@ -132,16 +167,8 @@ def run(args: argparse.Namespace, peers: Peers, report: Report) -> None:
     report.start_races()
     for name, (work, sharing, target) in STEPS.items():
         forms = forms_for(work, peers, args.torch_device)
-        if not forms or not report.wants(name):
-            continue
-        with ExitStack() as stack:
-            lt.set_client(connected(args, stack, sharing=sharing)[0])
-            weights = {str(number): weight for number, weight in enumerate(work.weights())}
-            tables = lt.nn.EmbeddingBagCollection.from_pretrained(weights, False, sparse=True)
-            step = remote_step(work, tables)
-            step()
-            results = {"weight": tables[str(work.count - 1)].weight.pull()}
-            report.add_race(name, race(timer_of(step, HOST), results, forms, args.turns), target)
+        if forms and report.wants(name):
+            report.add_race(name, race_steps(work, forms, args, sharing=sharing), target)
     report.start_table("1M rows", "10M rows")
     if report.wants(GROWTH):
         report.add(time_growth(args))

@@ -1,12 +1,16 @@
 """What the benchmark times. Both sides get the same tensors and options."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
 
 Tensors = dict[str, torch.Tensor]
 Step = Callable[[], Tensors]
+
+# Tensors whose names start so take turns with "input", so that no call finds its rows in a cache.
+LATER_INPUT = "later input "
 
 # Without instructions for bfloat16, the peer is many times slower in it, and so gets a small head.
 HAS_BFLOAT16 = torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported()
@@ -40,6 +44,7 @@ class Tables:
     length: int
     optimizer: str = "rowwise_adagrad"
     is_skewed: bool = False
+    clips: bool = False
     lr: float = 0.01
     eps: float = 1e-10
     first_sum: float = 0.1
@@ -56,7 +61,13 @@ class Tables:
         return (self.rows ** torch.rand(shape, generator=_seeded())).long() - 1
 
     def upstream(self) -> torch.Tensor:
-        return torch.rand(self.count, self.bags, self.width, generator=_seeded()) - 0.5
+        return torch.rand(self.bags, self.count * self.width, generator=_seeded()) - 0.5
+
+
+def inputs_in_turn(tensors: Tensors) -> Iterator[torch.Tensor]:
+    """Takes the later ones out of `tensors`."""
+    later = [tensors.pop(name) for name in list(tensors) if name.startswith(LATER_INPUT)]
+    return itertools.cycle([tensors["input"], *later])
 
 
 def _seeded() -> torch.Generator:
@@ -101,6 +112,7 @@ def two_heads(rows: int, width: int, classes: int) -> Callable[[], Tensors]:
 def bags(count: int) -> Callable[[], Tensors]:
     return lambda: {
         "input": torch.randint(1_000_000, (count * 20,)),
+        **{f"{LATER_INPUT}{n}": torch.randint(1_000_000, (count * 20,)) for n in range(31)},
         "weight": torch.randn(1_000_000, 128),
         "offsets": torch.arange(count) * 20,
     }
@@ -132,7 +144,7 @@ WORKLOADS = [
         target=3,
     ),
     Workload(
-        "embedding_bag, 1M x 128, 4,096 bags of 20",
+        "embedding_bag on other ids each call, 1M x 128, 4,096 bags of 20",
         "embedding_bag",
         bags(4096),
         {"mode": "sum"},
