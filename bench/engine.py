@@ -75,6 +75,7 @@ def measure(workload: Workload, args: argparse.Namespace, peers: Peers) -> Race:
         peers,
         device,
         in_bfloat16=workload.against_bfloat16,
+        rows=len(tensors["input"]),
         has_options=bool(workload.options),
     )
     if op == "embedding_bag" and peers.fbgemm is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from definitions import function_of
 from peers import Peers
 from race import Form
-from workloads import Step, Tensors, inputs_in_turn
+from workloads import HAS_BFLOAT16, Step, Tensors, inputs_in_turn
 
 _PRODUCTS = {"linear", "linear_cross_entropy", "linear_kl_div", "linear_log_probs", "linear_topk"}
 
@@ -87,7 +87,7 @@ def forms_of(
     can_chunk = hasattr(torch.nn, "LinearCrossEntropyOptions") and not has_options
     if op == "linear_cross_entropy" and can_chunk:
         # In bfloat16 it also sums the chunks' losses so, and many small ones give a wrong loss.
-        has_many = in_bfloat16 and rows > 512
+        has_many = in_bfloat16 and (rows > 512 or HAS_BFLOAT16)  # Then it has more classes.
         names += [f"chunked by {rows // parts}" for parts in (1, 2, 8)] if has_many else ["chunked"]
     forms = [Form(name, peers.tuned, functools.partial(make, form=name), device) for name in names]
     if in_bfloat16:

@@ -1,7 +1,9 @@
 #include "server/ops/table.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "kernels/math/lane.h"
 #include "server/ops/bags.h"
 #include "server/ops/lookup.h"
 
@@ -17,6 +19,17 @@ const int64_t* Localize(const int64_t* rows, int64_t count, int64_t most, Shard&
                                       .shift = -shard.rows().first};
   shard.Launch(copy);
   return copy.out;
+}
+
+// Shards are cut between blocks of rows. With each block as a table, a row's number is its key.
+std::vector<kernels::TableEntry> BlocksOf(std::vector<Shard>& shards, int64_t width) {
+  std::vector<kernels::TableEntry> blocks;
+  for (Shard& shard : shards) {
+    const kernels::FloatsIn rows = shard.Floats("weight");
+    for (int64_t first = 0; first < shard.rows().count; first += kernels::kBlock)
+      blocks.push_back({From(rows, first * width).data});
+  }
+  return blocks;
 }
 
 }  // namespace
@@ -68,6 +81,14 @@ void Table::Split() {
 
 kernels::Lookup Table::Fetch() {
   if (shards_.size() == 1) return lookup_;
+  // Bags read shards in the host's memory where they lie, unless listing those would cost more.
+  const int64_t blocks = kernels::CeilDiv(call_["weight"].shape[0], kernels::kBlock);
+  if (has_bags_ && call_.is_in_host_memory && 0 < blocks && blocks <= lookup_.count) {
+    kernels::Lookup in_place = lookup_;
+    in_place.tables = {program_.Upload(BlocksOf(shards_, lookup_.width)), blocks,
+                       std::countr_zero(unsigned{kernels::kBlock})};
+    return in_place;
+  }
   Split();
   const DType type = ResultType(lookup_.table.type);
   const int64_t width = lookup_.width;

@@ -1,5 +1,5 @@
 // The rows of 'weight' that a look-up names, and their gradient. No cut lets a bag be summed in
-// parts, so shards send the distinct rows home. For the gradient, the upstream goes to them.
+// parts, so GPUs send their distinct rows home. For the gradient, the upstream goes to them.
 
 #ifndef LOSSD_SERVER_OPS_TABLE_H_
 #define LOSSD_SERVER_OPS_TABLE_H_
