@@ -50,6 +50,7 @@ __global__ void __launch_bounds__(kBlockThreads) AddEachRow(const AddRows args) 
 }
 
 // The update that has row `i` of them all. It leaves in `i` the row of that update's gradient.
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): it is the kernel's own parameter.
 LOSSD_DEVICE const Update& UpdateAt(const Update& args, int64_t& /*i*/) { return args; }
 
 LOSSD_DEVICE Update UpdateAt(const UpdateList& args, int64_t& i) {

@@ -14,7 +14,7 @@ namespace {
 constexpr int kDigitBits = std::countr_zero(unsigned{SortBuckets::kCount});
 
 int BitsBelow(int64_t bound) {
-  return static_cast<int>(std::bit_width(static_cast<uint64_t>(std::max<int64_t>(bound - 1, 1))));
+  return std::bit_width(static_cast<uint64_t>(std::max<int64_t>(bound - 1, 1)));
 }
 
 // An entry is a position. If its row fits in the bits above, no pass has to look that up.

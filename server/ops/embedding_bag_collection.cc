@@ -86,7 +86,7 @@ kernels::Lookup EmitKeys(const BoundCall& call, Program& program, const Weights&
       .in = program.Indices("input"),
       .count = count,
       .tables = {program.Upload(entries), std::ssize(weights),
-                 static_cast<int>(std::bit_width(static_cast<uint64_t>(most_rows - 1)))},
+                 std::bit_width(static_cast<uint64_t>(most_rows - 1))},
       .bounds = bounds.starts,
       .step = call.Has("lengths") ? call["lengths"].shape[1] : count / std::ssize(weights),
       .first_bad_bound = bounds.first_bad,

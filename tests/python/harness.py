@@ -117,14 +117,15 @@ def bits(result):
 
 
 def hold_to_the_cpus_bits(client):
-    """Makes the client repeat each call on the CPU, and compare."""
+    """Makes the client repeat each call whose residents may be copied to the CPU, and compare."""
     compute, compute_all = client.compute, client.compute_all
     on_cpu = {"device": "cpu:0", "on_mismatch": "copy"}
 
     def is_repeatable(arguments, keep):
         values = [lossd.on(None, value).value for value in arguments.values()]
         return not keep and not any(
-            isinstance(value, lossd.Resident) and value.refresh().group for value in values
+            isinstance(value, lossd.Resident) and (value.refresh().group or value.shards)
+            for value in values
         )
 
     def compute_twice(op, arguments, *words, **keywords):
