@@ -251,7 +251,7 @@ Result<Gradient> Scaled(Gradient gradient, float factor, int64_t width, Stream& 
                                     .terms = gradient.terms()};
     LOSSD_RETURN_IF_ERROR(Run({Clear(*scaled), ascent}, device, stream));
   }
-  return Gradient{std::move(scaled), gradient.rows, gradient.count, gradient.first};
+  return Gradient{std::move(scaled), std::move(gradient.rows), gradient.count, gradient.first};
 }
 
 Status AddTerm(std::vector<Gradient>& terms, Gradient latest, Rows shard, Stream& stream) {
