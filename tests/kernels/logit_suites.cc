@@ -60,8 +60,8 @@ void Margins(Case& c) {
 }
 
 void KeptRows(Case& c) {
-  const std::vector<int64_t> targets = c.ValuesBelow(c.OneOf({1, 2, 50}), c.Size(kMost));
-  const int64_t count = std::ssize(targets);
+  const int64_t count = c.Size(kMost);
+  const std::vector<int64_t> targets = c.ValuesBelow(c.OneOf({1, 2, 50}), count);
   std::vector<int64_t> places;
   for (int64_t i = 0; i < count; ++i) {
     if (targets[i] != 0) places.push_back(i);

@@ -130,6 +130,9 @@ def test_every_op_is_a_model_that_runs_as_its_metadata_says(triton, client):
         arrays = {i.name: np.zeros([2] * len(i.shape), types[i.datatype]) for i in metadata.inputs}
         if op == "batch_hard_triplet_loss":
             arrays = {"input": LOGITS, "target": LABELS % 2}
+        if "weight.0" in arrays:  # The lengths are those of two features.
+            arrays["weight.1"] = arrays["weight.0"]
+            arrays["lengths"][:, 0] = 1
         arrays.pop("per_sample_weights", None)  # They need mode="sum".
         (declared,), output = metadata.outputs, infer(triton, op, arrays).as_numpy("output")
         assert (types[declared.datatype], len(declared.shape)) == (output.dtype, output.ndim)
