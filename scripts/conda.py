@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import configparser
+import os
 import sys
 from pathlib import Path
 
@@ -58,3 +59,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # rattler's threads may outlive the interpreter, and then crash its usual exit.
