@@ -127,7 +127,8 @@ def test_fifty_kills_saves_included_each_with_a_resume(tmp_path, monkeypatch):
     def has_unfinished():
         return any(tmp_path.glob(".lossd-unfinished-*"))
 
-    def kill_soon(process, delay, in_a_save):
+    def kill_soon(process, delay, in_a_save, after_steps):
+        eventually(lambda: len(reached) >= after_steps)
         time.sleep(delay)
         if in_a_save:
             eventually(has_unfinished, pause=0)
@@ -138,7 +139,9 @@ def test_fifty_kills_saves_included_each_with_a_resume(tmp_path, monkeypatch):
         flags.append(chance.choice(["--devices=cpu:0", "--devices=cpu:0,cpu:1,cpu:2"]))
         with Server(*flags, status=-9) as server, using(server.address) as client:
             resumed_from.add(max([resident.version - 1 for resident in client.list()], default=0))
-            words = (server.process, chance.uniform(0, 0.15), kill % 3 == 0)
+            # Some runs get past a save, however slow the server is.
+            after_steps = len(reached) + (4 if kill % 5 == 0 else 0)
+            words = (server.process, chance.uniform(0, 0.15), kill % 3 == 0, after_steps)
             killer = threading.Thread(target=kill_soon, args=words)
             killer.start()
 
